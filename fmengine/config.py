@@ -1,0 +1,277 @@
+"""The typed description of a run, read from JSON and checked before any work."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from fmengine.errors import FmengineError
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Method = Literal["fm-ot", "fm-diffusion", "score-matching", "scoreflow", "ddpm", "fm-ve", "fm-custom"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class DataConfig(Section):
+    kind: Literal["images", "checkerboard"] = "images"
+    """Images from `path`, or the paper's 2-D example."""
+    path: str | None = None
+    """An image folder, a .npy or .npz file, or the output of `fmengine prepare`."""
+    held_out_path: str | None = None
+    """Images never trained on, for the held-out loss."""
+    image_size: PositiveInt = 32
+    """Side in pixels, after the centre crop and resize."""
+    channels: Annotated[int, Field(ge=1, le=3)] = 3
+    """3 for RGB, 1 for greyscale."""
+    flip: bool = True
+    """Mirror half of the training images."""
+
+
+class ModelConfig(Section):
+    kind: Literal["unet", "mlp"] = "unet"
+    """ADM's U-Net, or an MLP for 2-D points."""
+    channels: PositiveInt = 128
+    """Width of the U-Net's first level, or of the MLP."""
+    multipliers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 2, 2)
+    """Width of each level, in units of `channels`."""
+    blocks: PositiveInt = 2
+    """Residual blocks a level, or the MLP's hidden layers."""
+    attention_sizes: tuple[PositiveInt, ...] = (16,)
+    """Feature-map sides, in pixels, that get attention. The middle block always has it."""
+    head_channels: Annotated[int, Field(ge=32, le=128)] = 64
+    """Channels of one attention head."""
+    groups: PositiveInt = 32
+    """Groups of each GroupNorm."""
+    time_scale: PositiveFloat = 1000.0
+    """t is multiplied by this before its sinusoid."""
+    num_classes: PositiveInt | None = None
+    """Condition on labels from 0 to num_classes − 1."""
+    low_resolution_size: PositiveInt | None = None
+    """Condition on the image shrunk to this side: super-resolution."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+
+
+class FlowConfig(Section):
+    method: Method = "fm-ot"
+    """The path, what the network predicts and the loss weight."""
+    sigma_min: Fraction = 1e-4
+    """Noise left at the data end of the OT path."""
+    ve_sigma_range: tuple[PositiveFloat, PositiveFloat] = (0.01, 50.0)
+    """Smallest and largest noise of the VE path."""
+    mu: str | None = None
+    """For `fm-custom`: the factor on x1, as a formula in t."""
+    sigma: str | None = None
+    """For `fm-custom`: the factor on the noise, as a formula in t."""
+    time_distribution: Literal["uniform", "logit-normal"] = "uniform"
+    """How t is drawn in training."""
+    logit_mean: float = 0.0
+    """Mean of logit(t) when logit-normal; below 0 favours noise."""
+    logit_std: PositiveFloat = 1.0
+    """Standard deviation of logit(t) when logit-normal."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any((formula is not None) != (self.method == "fm-custom") for formula in (self.mu, self.sigma)):
+            raise ValueError("flow.mu, flow.sigma and flow.method=fm-custom go together; set all three or none")
+        if self.ve_sigma_range[0] >= self.ve_sigma_range[1]:
+            raise ValueError("flow.ve_sigma_range must be [smallest, largest]")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 100_000
+    """Optimiser steps in the whole run."""
+    batch_size: PositiveInt = 256
+    """Images a step, over all devices."""
+    micro_batch_size: PositiveInt | None = None
+    """Images a device holds at once; by default the most that fit."""
+    learning_rate: PositiveFloat = 1e-4
+    """The schedule's peak."""
+    schedule: Literal["polynomial", "constant"] = "polynomial"
+    """After the warm-up, fall linearly to 1e-8 at the last step, or stay at the peak."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps of linear rise from 1e-8 to the peak."""
+    optimizer: Literal["adam", "apex-adam"] = "adam"
+    """torch's fused Adam, or NVIDIA apex's."""
+    ema_decay: Fraction = 0.9999
+    """Decay of the weights' moving average, which is what gets sampled."""
+    label_dropout: Fraction = 0.1
+    """Share of samples trained without their label, when `model.num_classes` is set."""
+    checkpoint_every: PositiveInt = 5000
+    """Steps between checkpoints."""
+    log_every: PositiveInt = 100
+    """Steps between lines of metrics.jsonl."""
+
+
+class EvalConfig(Section):
+    every: PositiveInt = 5000
+    """Steps between evaluations; there is also one at the end."""
+    held_out_images: NonNegativeInt = 1024
+    """Images in the held-out loss; 0 turns it off."""
+    grid_images: NonNegativeInt = 64
+    """Images in the sample grid; 0 turns it off."""
+    sample_nfe: PositiveInt = 20
+    """Evaluations a sample, for grids and scores."""
+    nfe_images: NonNegativeInt = 0
+    """Log dopri5's mean NFE over this many samples (the paper's Fig. 10); 0 turns it off."""
+    score_images: NonNegativeInt = 0
+    """Log the Fréchet distance of this many samples to the training set (Fig. 5); 0 turns it off."""
+    score_features: str = "inception"
+    """The feature network of that distance, as for `fmengine score --features`."""
+
+
+class Config(Section):
+    output_dir: str = "runs/default"
+    """The run folder."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the data order and all noise."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU."""
+    kernels: Literal["auto", "triton", "reference"] = "auto"
+    """`auto` is Triton on a GPU and the PyTorch reference on a CPU."""
+    deterministic: bool = False
+    """Bit-for-bit repeatable on a GPU too, at some cost in speed."""
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    flow: FlowConfig = FlowConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    deepspeed: dict[str, Any] = {}
+    """Merged over our DeepSpeed settings."""
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        if self.data.kind == "checkerboard":
+            return (2,)
+        return (self.data.channels, self.data.image_size, self.data.image_size)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.model.kind == "mlp") != (self.data.kind == "checkerboard"):
+            raise ValueError("model.kind=mlp and data.kind=checkerboard go together")
+        if self.data.channels == 2:
+            raise ValueError("data.channels must be 1 or 3")
+        if self.model.kind == "unet":
+            _check_unet(self.model, self.data.image_size)
+        elif self.model.num_classes or self.model.low_resolution_size:
+            raise ValueError("model.num_classes and model.low_resolution_size need model.kind=unet")
+        return self
+
+
+def _check_unet(model: ModelConfig, image_size: int) -> None:
+    levels = len(model.multipliers)
+    if image_size % 2 ** (levels - 1):
+        raise ValueError(f"data.image_size must be a multiple of {2 ** (levels - 1)} for {levels} model.multipliers")
+    if model.channels % model.groups or model.channels % 2:
+        raise ValueError(f"model.channels must be even and a multiple of model.groups ({model.groups})")
+    widths = {image_size >> level: model.channels * factor for level, factor in enumerate(model.multipliers)}
+    for size in (*model.attention_sizes, min(widths)):
+        if size not in widths:
+            raise ValueError(
+                f"model.attention_sizes has {size}, but at this data.image_size the levels are {[*widths]}"
+            )
+        if widths[size] % model.head_channels:
+            raise ValueError(f"model.head_channels must divide {widths[size]}, the width at {size} px")
+    if model.low_resolution_size and model.low_resolution_size >= image_size:
+        raise ValueError("model.low_resolution_size must be smaller than data.image_size")
+    if model.low_resolution_size and model.num_classes:
+        raise ValueError("set model.num_classes or model.low_resolution_size, not both")
+
+
+def presets() -> dict[str, Path]:
+    """The shipped configs: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    return {
+        file.stem: file
+        for folder in (package.parent / "configs", package / "presets")
+        for file in sorted(folder.glob("*.json"))
+    }
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a JSON file or a preset, then apply `KEY=VALUE` overrides such as `train.steps=100`."""
+    file = Path(source) if Path(source).is_file() else presets().get(str(source))
+    if file is None:
+        raise FmengineError(f"{source} is neither a file nor a preset ({', '.join(presets())}).")
+    try:
+        values = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise FmengineError(f"{file} is not a valid JSON config: {error}") from None
+    if not isinstance(values, dict):
+        raise FmengineError(f"{file} must hold one JSON object, {{...}}.")
+    values.setdefault("output_dir", f"runs/{file.stem}")
+    for override in overrides:
+        _apply(values, override)
+    return parse_config(values)
+
+
+def parse_config(values: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise FmengineError("Bad config: " + "; ".join(map(_describe, error.errors()))) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"the key {repeated[0]} is given twice")
+    return dict(pairs)
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise FmengineError(f"--set takes KEY=VALUE, not {override!r}.")
+    *parents, name = key.split(".")
+    for parent in parents:
+        values = values.setdefault(parent, {})
+        if not isinstance(values, dict):
+            raise FmengineError(f"Bad config: cannot set {key}, since {parent} is not a section.")
+    # Text stays text where the key takes text: a folder may be called 2024 or 1e3.
+    if _KEYS.get(key) in (str, str | None) and text != "null":
+        values[name] = text
+        return
+    try:
+        values[name] = json.loads(text)
+    except ValueError:
+        values[name] = text
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        elsewhere = [known for known in _KEYS if known.endswith(f".{problem['loc'][-1]}")]
+        near = elsewhere or difflib.get_close_matches(key, _KEYS, n=1)
+        return f"unknown key {key}" + (f" (did you mean {near[0]}?)" if near else "")
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    return f"{key}={problem['input']!r}: {problem['msg']}"
+
+
+def _annotations(section: type[Section], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        found[prefix + name] = field.annotation
+        if isinstance(field.default, Section):
+            found |= _annotations(type(field.default), f"{prefix}{name}.")
+    return found
+
+
+_KEYS = _annotations(Config)

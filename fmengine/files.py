@@ -1,0 +1,39 @@
+"""Where caches live, and how a file appears whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fmengine.errors import FmengineError
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for things that can be computed again, under $FMENGINE_CACHE or ~/.cache/fmengine."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fmengine"
+    folder = Path(os.environ.get("FMENGINE_CACHE") or default) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    """An empty folder is free to use; anything else is the user's."""
+    taken = any(path.iterdir()) if path.is_dir() else path.exists()
+    if taken and not overwrite:
+        raise FmengineError(f"{path} exists. Choose another name, or pass --overwrite.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path`, with its suffix, that takes its place if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,91 @@
+"""A training method: a path, what the network predicts, a loss weight and a distribution of t."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fmengine import rng
+from fmengine.config import FlowConfig
+from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
+from fmengine.flow.predictions import Prediction, target, to_velocity
+
+Network = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    path: Path
+    prediction: Prediction = "velocity"
+    weight: Callable[[Coefficients], Tensor] | None = None
+    logit_normal: tuple[float, float] | None = None
+    """Mean and standard deviation of logit(t); None draws t uniformly."""
+
+    def loss(
+        self,
+        network: Network,
+        x1: Tensor,
+        cond: Tensor | None = None,
+        *,
+        seed: int,
+        step: int,
+        indices: Tensor,
+        uniform_time: bool = False,
+    ) -> Tensor:
+        """Eq. 14 for each sample, as a mean over its elements. Held-out losses pass `uniform_time`."""
+        t = self.draw_time(rng.keys(seed, "time", step, indices), uniform_time)
+        x0 = rng.normal(rng.keys(seed, "noise", step, indices), x1.shape[1:])
+        c = self._coefficients(t, x1)
+        output = self._predict(network, c.alpha * x1 + c.sigma * x0, t, cond, c)
+        error = (output - target(self.prediction, c, x0, x1)).square().flatten(1).mean(1)
+        return error if self.weight is None else error * self.weight(c).flatten()
+
+    def velocity(self, network: Network, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
+        if self.prediction == "velocity" and self.path.prior_std == 1:
+            return _call(network, x, t, cond)  # saves a dozen tiny launches an evaluation
+        c = self._coefficients(t, x)
+        return to_velocity(self.prediction, c, x, self._predict(network, x, t, cond, c))
+
+    def draw_time(self, keys: Tensor, uniform: bool = False) -> Tensor:
+        if uniform or self.logit_normal is None:
+            share = rng.uniform(keys)
+        else:
+            mean, std = self.logit_normal
+            share = torch.sigmoid(mean + std * rng.normal(keys))
+        start, end = self.path.time_range
+        return start + (end - start) * share
+
+    def _coefficients(self, t: Tensor, like: Tensor) -> Coefficients:
+        exact = torch.stack(self.path(t.double()))
+        return Coefficients(*exact.to(like.dtype).view(4, -1, *[1] * (like.ndim - 1)))
+
+    def _predict(self, network: Network, x: Tensor, t: Tensor, cond: Tensor | None, c: Coefficients) -> Tensor:
+        if self.path.prior_std != 1:
+            x = x / torch.hypot(c.alpha, c.sigma)  # an exploding path still shows the network unit-sized inputs
+        return _call(network, x, t, cond)
+
+
+def _call(network: Network, x: Tensor, t: Tensor, cond: Tensor | None) -> Tensor:
+    output = network(x, t) if cond is None else network(x, t, cond)
+    return output.to(x.dtype)
+
+
+def build_objective(config: FlowConfig) -> Objective:
+    time = (config.logit_mean, config.logit_std) if config.time_distribution == "logit-normal" else None
+    match config.method:
+        case "fm-ot":
+            return Objective(OTPath(config.sigma_min), logit_normal=time)
+        case "fm-diffusion":
+            return Objective(VPPath(), logit_normal=time)
+        case "score-matching":
+            return Objective(VPPath(), "score", lambda c: c.sigma.square(), time)
+        case "scoreflow":
+            return Objective(VPPath(), "score", lambda c: 2 * c.d_alpha / c.alpha, time)  # β(1 − t)
+        case "ddpm":
+            return Objective(VPPath(), "noise", logit_normal=time)
+        case "fm-ve":
+            # This path's velocity is σ'·noise, and σ' spans four decades: predict the unit-sized factor.
+            return Objective(VEPath(*config.ve_sigma_range), "noise", logit_normal=time)
+        case "fm-custom":
+            return Objective(FormulaPath(str(config.mu), str(config.sigma)), logit_normal=time)

@@ -1,0 +1,115 @@
+"""Gaussian probability paths x_t = α_t·x1 + σ_t·x0, from noise x0 at t = 0 to data x1 at t = 1.
+
+The paper's mean μ_t(x1) is α_t·x1. Equation numbers are those of Lipman et al., arXiv 2210.02747.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fmengine.errors import FmengineError
+from fmengine.flow.formula import Formula
+
+END_GAP = 1e-5
+"""How far a path stops short of an end at which it is singular."""
+
+
+class Coefficients(NamedTuple):
+    alpha: Tensor
+    sigma: Tensor
+    d_alpha: Tensor
+    d_sigma: Tensor
+
+
+class Path(ABC):
+    time_range: tuple[float, float] = (0.0, 1.0)
+
+    @property
+    def prior_std(self) -> float:
+        return 1.0
+
+    @abstractmethod
+    def __call__(self, t: Tensor) -> Coefficients:
+        """α, σ and their derivatives in t, each with t's shape and dtype."""
+
+
+@dataclass(frozen=True)
+class OTPath(Path):
+    """Eq. 20: straight lines at constant speed."""
+
+    sigma_min: float = 1e-4
+
+    def __call__(self, t: Tensor) -> Coefficients:
+        one = torch.ones_like(t)
+        return Coefficients(t, (1 - t) + self.sigma_min * t, one, (self.sigma_min - 1) * one)
+
+
+@dataclass(frozen=True)
+class VPPath(Path):
+    """Eq. 18: variance-preserving diffusion, reversed in time."""
+
+    beta_min: float = 0.1
+    beta_max: float = 20.0
+    time_range = (0.0, 1.0 - END_GAP)
+
+    def __call__(self, t: Tensor) -> Coefficients:
+        s = 1 - t
+        beta = self.beta_min + (self.beta_max - self.beta_min) * s
+        integral = (self.beta_min + beta) * s / 2
+        alpha = torch.exp(-integral / 2)
+        sigma = torch.sqrt(-torch.expm1(-integral))  # 1 − exp(−T) cancels to nothing near the data
+        d_alpha = alpha * beta / 2
+        return Coefficients(alpha, sigma, d_alpha, -alpha * d_alpha / sigma)
+
+
+@dataclass(frozen=True)
+class VEPath(Path):
+    """Eq. 16: variance-exploding diffusion, with geometrically spaced noise."""
+
+    sigma_min: float = 0.01
+    sigma_max: float = 50.0
+
+    @property
+    def prior_std(self) -> float:
+        return self.sigma_max
+
+    def __call__(self, t: Tensor) -> Coefficients:
+        rate = math.log(self.sigma_min / self.sigma_max)
+        sigma = self.sigma_max * torch.exp(rate * t)
+        return Coefficients(torch.ones_like(t), sigma, torch.zeros_like(t), rate * sigma)
+
+
+class FormulaPath(Path):
+    """A user's own path, as two formulas in t. Being text, it travels with a run and executes no code."""
+
+    def __init__(self, mu: str, sigma: str) -> None:
+        self._alpha, self._sigma = Formula(mu, "flow.mu"), Formula(sigma, "flow.sigma")
+        ends = torch.stack(self(torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu")))
+        singular_start, singular_end = (~(ends.abs() < 1 / END_GAP).all(0)).tolist()
+        self.time_range = (END_GAP * singular_start, 1.0 - END_GAP * singular_end)
+        along = self(torch.linspace(*self.time_range, 1001, dtype=torch.float64, device="cpu"))
+        _check_joins_noise_to_data(along)
+        self._prior_std = along.sigma[0].item()
+
+    @property
+    def prior_std(self) -> float:
+        return self._prior_std
+
+    def __call__(self, t: Tensor) -> Coefficients:
+        (alpha, d_alpha), (sigma, d_sigma) = self._alpha(t), self._sigma(t)
+        return Coefficients(alpha, sigma, d_alpha, d_sigma)
+
+
+def _check_joins_noise_to_data(along: Coefficients) -> None:
+    if not torch.stack(along).isfinite().all() or (along.sigma[:-1] <= 0).any():
+        raise FmengineError("flow.mu and flow.sigma must be finite and smooth, and flow.sigma positive, for 0 < t < 1.")
+    (alpha_0, alpha_1), (sigma_0, sigma_1) = along.alpha[[0, -1]].tolist(), along.sigma[[0, -1]].tolist()
+    if abs(alpha_0) > 0.05 * sigma_0 or abs(alpha_1 - 1) > 0.01 or abs(sigma_1) > 0.1:
+        raise FmengineError(
+            "A path runs from noise at t = 0 (flow.mu far below flow.sigma) to data at t = 1 (flow.mu 1, flow.sigma "
+            f"near 0). This one goes from ({alpha_0:.3g}, {sigma_0:.3g}) to ({alpha_1:.3g}, {sigma_1:.3g})."
+        )
