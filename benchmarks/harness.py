@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import platform
 import statistics
 import subprocess
@@ -36,6 +37,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     flags.add_argument("--rehearse", action="store_true", help="the smallest sizes, to check that it runs")
+    flags.add_argument("--budget", type=float, default=math.inf, metavar="SECONDS", help="start nothing new after this")
+    flags.add_argument("--slow", action="store_true", help="include what takes many minutes, such as compiling in128")
     return flags
 
 
@@ -82,11 +85,16 @@ def _cell(value: object) -> str:
 class Report:
     """Rows and headline figures, saved after every addition so that a crash or a time limit loses none."""
 
-    def __init__(self, file: Path | None) -> None:
+    def __init__(self, file: Path | None, budget_seconds: float = math.inf) -> None:
         self.file = file
+        self._deadline = time.monotonic() + budget_seconds
         self.rows: list[Row] = []
         self.headline: dict[str, Any] = {}
         self.environment = environment()
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def add(self, **row: Any) -> None:
         self.rows.append(row)

@@ -30,6 +30,12 @@ class Ranks:
             return cls(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]))
         return cls()
 
+    @classmethod
+    def connected(cls) -> "Ranks":
+        """The ranks that can work together now: the job's inside `joined` or training, else this process alone."""
+        alone = cls(local_rank=cls.from_environment().local_rank)
+        return cls(dist.get_rank(), dist.get_world_size(), alone.local_rank) if dist.is_initialized() else alone
+
     @property
     def is_first(self) -> bool:
         return self.rank == 0
