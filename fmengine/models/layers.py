@@ -1,0 +1,139 @@
+"""The U-Net's leaves. Images are NCHW-shaped and channels-last in memory.
+
+No layer adds its own bias or residual, since that would cost a pass over memory. It hands them on in a `Sum`, and the
+norm that follows adds them as it reads its input.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fmkernels
+from fmkernels import Normed
+
+# Tensor cores read channels 16 bytes at a time. Given 3 of them, cuDNN would copy the tensor to pad it.
+CHANNEL_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How a network is computed. Its weights are the same either way."""
+
+    backend: str = "auto"
+    fp8: bool = False
+
+
+class Sum(NamedTuple):
+    """x + bias + residual, not yet added up. A residual of half x's size stands for its 2× enlargement."""
+
+    x: Tensor
+    bias: Tensor
+    residual: Tensor | None = None
+
+
+def sinusoid(t: Tensor, features: int) -> Tensor:
+    """[N] to [N, features]: cosines, then sines, of t times frequencies from 1 down to 1e-4."""
+    half = features // 2
+    steps = torch.arange(half, dtype=torch.promote_types(t.dtype, torch.float32), device=t.device)
+    angles = t[:, None] * torch.exp(-math.log(10_000) * steps / half)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Norm(nn.Module):
+    """GroupNorm of a `Sum`. Its options are those of `fmkernels.fused_norm`."""
+
+    def __init__(self, channels: int, groups: int, kernels: Kernels, **options: Any) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.groups = groups
+        self.options = {"backend": kernels.backend, **options}
+
+    def forward(
+        self, h: Sum, skip: Tensor | None = None, scale: Tensor | None = None, shift: Tensor | None = None
+    ) -> Normed:
+        return fmkernels.fused_norm(
+            h.x, self.groups, self.weight, self.bias,
+            x_bias=h.bias, residual=h.residual, skip=skip, scale=scale, shift=shift, **self.options,
+        )  # fmt: skip
+
+
+class Projection(nn.Module):
+    """A 1×1 convolution, run as a matmul, and the base of the other convolutions.
+
+    Weights are stored [outputs, ..., inputs]: channels-last for cuDNN, yet contiguous, as DeepSpeed needs.
+    """
+
+    window: tuple[int, ...] = ()
+
+    def __init__(self, inputs: int, outputs: int, zero: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, *self.window, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        if not zero:
+            bound = (inputs * math.prod(self.window)) ** -0.5  # PyTorch's default, which ADM uses
+            nn.init.uniform_(self.weight, -bound, bound)
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def forward(self, x: Tensor) -> Sum:
+        return self.with_bias(F.linear(x.permute(0, 2, 3, 1), self.weight).permute(0, 3, 1, 2))
+
+    def with_bias(self, x: Tensor) -> Sum:
+        # ZeRO 3, which marks its parameters with ds_id, frees one as soon as its module returns.
+        return Sum(x, self.bias.clone() if hasattr(self.bias, "ds_id") else self.bias)
+
+
+class Conv(Projection):
+    """A 3×3 convolution."""
+
+    window = (3, 3)
+
+    def forward(self, x: Tensor, quantised: Tensor | None = None) -> Sum:
+        return self.with_bias(F.conv2d(x, self.weight.permute(0, 3, 1, 2), padding=1))
+
+
+class UpConv(Conv):
+    """Nearest 2× enlargement then a 3×3 convolution, run as one transposed 4×4 convolution at 4/9 of the FLOPs.
+
+    Along each axis, taps (a, b, c) that fall on the same source pixel add up to (c, b + c, a + b, a).
+    """
+
+    def forward(self, x: Tensor, quantised: Tensor | None = None) -> Sum:
+        outputs, _, _, inputs = self.weight.shape
+        axis = self.weight.new_ones(4, 3).tril().triu(-1).flip(1)
+        fold = torch.kron(axis, axis).expand(inputs, 16, 9)
+        weight = torch.bmm(fold, self.weight.permute(3, 1, 2, 0).reshape(inputs, 9, outputs))
+        weight = weight.view(inputs, 4, 4, outputs).permute(0, 3, 1, 2)
+        return self.with_bias(F.conv_transpose2d(x, weight, stride=2, padding=1))
+
+
+class Stem(Conv):
+    """The first convolution, of float images in any layout, taken side by side."""
+
+    def forward(self, *images: Tensor) -> Sum:  # type: ignore[override]
+        weight = F.pad(self.weight, (0, _padding(self.weight.shape[3], self.weight)))
+        batch, channels, height, width = images[0].shape
+        packed = weight.new_zeros(batch, height, width, weight.shape[3])
+        for index, image in enumerate(images):
+            packed[..., index * channels : (index + 1) * channels] = image.permute(0, 2, 3, 1)
+        return self.with_bias(F.conv2d(packed.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1))
+
+
+class Head(Conv):
+    """The last convolution. It gives a contiguous image in at least float32."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        channels = self.weight.shape[0]
+        weight = F.pad(self.weight, (0, 0, 0, 0, 0, 0, 0, _padding(channels, self.weight)))
+        out = F.conv2d(x, weight.permute(0, 3, 1, 2), padding=1)
+        # Slicing in memory order makes the slice's gradient channels-last too.
+        out = out.permute(0, 2, 3, 1)[..., :channels].to(torch.promote_types(out.dtype, torch.float32)) + self.bias
+        return out.permute(0, 3, 1, 2).contiguous()
+
+
+def _padding(channels: int, weight: Tensor) -> int:
+    return 0 if weight.is_cpu else -channels % CHANNEL_MULTIPLE
