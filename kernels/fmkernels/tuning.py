@@ -32,7 +32,7 @@ class Table:
     """What a sweep found on one model of GPU."""
 
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    library_wins: list[str] = field(default_factory=list)
+    library_wins: dict[str, list[Problem]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Table":
@@ -40,11 +40,9 @@ class Table:
             stored = json.loads(path.read_bytes())
             if stored["version"] != FORMAT_VERSION:
                 raise ValueError(f"its format is version {stored['version']}")
-            return cls(dict(stored["settings"]), list(stored["library_wins"]))
+            return cls(dict(stored["settings"]), dict(stored["library_wins"]))
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"Cannot read the tuning table {path} ({error!r}). Delete it or sweep again."
-            ) from error
+            raise ValueError(f"Cannot read the tuning table {path} ({error!r}). Delete it or sweep again.") from error
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +119,7 @@ def _stored_settings(tunable: Tunable[Settings], problem: Problem) -> Settings:
 
 
 @torch.compiler.assume_constant_result
-def library_wins(op: str, *problem: Any) -> bool:
-    """Whether a sweep on this GPU timed PyTorch's own op faster than ours on this problem."""
+def library_wins(op: str) -> tuple[Problem, ...]:
+    """The problems on which a sweep on this GPU timed PyTorch's own op faster than ours."""
     table = _trials[-1].table if _trials else _stored_table()
-    return bool(table.library_wins) and entry_name(op, problem) in table.library_wins
+    return tuple(map(tuple, table.library_wins.get(op, ())))

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch: the fallback of the Triton kernels."""
+"""Attention in plain PyTorch, and the views between packed tokens and heads."""
 
 from torch import Tensor
 from torch.nn import functional as F

@@ -29,6 +29,11 @@ def to_e4m3(x):
     return x.to(tl.float8e4nv)
 
 
+def peak(x: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
+    """The largest magnitude, in one pass."""
+    return torch.linalg.vector_norm(x, float("inf"), dim)
+
+
 def scale_for(peak: Tensor) -> Tensor:
     """The power of two that brings `peak` into [128, 256) when divided out.
 
