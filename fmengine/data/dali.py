@@ -1,0 +1,116 @@
+"""Plain JPEGs through DALI: nvJPEG and its GPU resize on a GPU, libjpeg-turbo on a CPU."""
+
+import ctypes
+import importlib.util
+import queue
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fmengine.data.decode import Jpeg
+from fmengine.data.resize import centre_square, fit
+from fmengine.errors import FmengineError
+
+_building = threading.Lock()  # the first build imports DALI and loads its codecs
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("nvidia") is not None and importlib.util.find_spec("nvidia.dali") is not None
+
+
+def broken(error: Exception) -> FmengineError:
+    return FmengineError(
+        f"DALI does not work here: {' '.join(str(error).split())[-400:]}\nInstall the build for this driver's CUDA "
+        "(nvidia-dali-cuda120 or nvidia-dali-cuda130), or uninstall it to decode with Pillow."
+    )
+
+
+class DecodeFailed(Exception):
+    """DALI fails a whole batch for one file, and does not say which."""
+
+
+class JpegDecoder:
+    """Decodes only the centre square of each file. Safe to call from `threads` threads at once."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device, threads: int) -> None:
+        self._shape, self._device = shape, device
+        on_gpu = device.type == "cuda"
+        # A GPU has one pipeline with large batches. On a CPU each thread has its own, with batches that stay in
+        # cache until they are resized.
+        self.most_images, self.most_pixels = (256, 2**27) if on_gpu else (16, 2**23)
+        self._threads_each = min(threads, 8) if on_gpu else 1
+        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
+        for _ in range(1 if on_gpu else threads):
+            self._idle.put(None)  # built when first needed
+        # DALI's CPU resize takes as long as the decoding; torch's, with the same filter, a fifth of that.
+        self.resizes_in_dali = on_gpu
+
+    def decode(self, jpegs: Sequence[Jpeg]) -> Tensor:
+        """uint8 NHWC on the device, ready in the order of the current stream."""
+        squares = np.array([centre_square(jpeg.width, jpeg.height) for jpeg in jpegs], np.int32)
+        pipeline = self._idle.get()
+        try:
+            pipeline = pipeline or self._build()
+            try:
+                # This waits for DALI's own streams, in a worker thread and with the GIL released.
+                (images,) = pipeline.run(
+                    encoded=[np.frombuffer(jpeg.data, np.uint8) for jpeg in jpegs],
+                    corner=np.ascontiguousarray(squares[:, :2]),
+                    extent=squares[:, 2:].repeat(2, axis=1),
+                )
+            except (RuntimeError, ValueError, IndexError) as error:
+                pipeline = None  # an error leaves it unusable
+                raise DecodeFailed(str(error)) from None
+            if self.resizes_in_dali:
+                return self._copy_out(images)
+            return torch.from_numpy(np.concatenate([fit(np.asarray(image)[None], self._shape) for image in images]))
+        finally:
+            self._idle.put(pipeline)
+
+    def _build(self) -> Any:
+        try:
+            with _building:
+                return self._define()
+        except (ImportError, RuntimeError) as error:
+            raise broken(error) from None
+
+    def _define(self) -> Any:
+        from nvidia.dali import Pipeline, fn, types
+
+        on_gpu = self._device.type == "cuda"
+        channels, *size = self._shape
+        gpu = self._device.index if on_gpu else None
+        pipeline = Pipeline(self.most_images, self._threads_each, gpu, prefetch_queue_depth=1)
+        with pipeline:
+            images = fn.decoders.image_slice(
+                fn.external_source(name="encoded", dtype=types.UINT8, ndim=1),
+                start=fn.external_source(name="corner", dtype=types.INT32, ndim=1),
+                shape=fn.external_source(name="extent", dtype=types.INT32, ndim=1),
+                axis_names="WH",
+                device="mixed" if on_gpu else "cpu",
+                output_type=types.RGB if channels == 3 else types.GRAY,
+                adjust_orientation=False,
+                jpeg_fancy_upsampling=True,  # the CPU decoders' chroma filter
+                affine=False,  # or the ranks of one machine would pin their threads to the same cores
+            )
+            if self.resizes_in_dali:
+                images = fn.resize(images, size=size, interp_type=types.INTERP_CUBIC, antialias=True)
+            pipeline.set_outputs(images)
+        pipeline.build()
+        return pipeline
+
+    def _copy_out(self, images: Any) -> Tensor:
+        channels, height, width = self._shape
+        x = torch.empty((len(images), height, width, channels), dtype=torch.uint8, device=self._device)
+        target = ctypes.c_void_p(x.data_ptr())
+        if x.is_cuda:
+            # On the stream that allocated x, and finished before DALI may use its buffer again.
+            stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+            images.copy_to_external(target, stream, non_blocking=False)
+        else:
+            images.copy_to_external(target)
+        return x
