@@ -1,0 +1,173 @@
+"""Dormand–Prince with a step size for every sample, written without a branch on data so that it can be captured.
+
+The first step size and the controller are those of Hairer, Nørsett and Wanner (Solving Ordinary Differential
+Equations I, II.4) with torchdiffeq's constants, so a sample takes the steps that torchdiffeq would give it alone.
+The one difference is that the last step lands on the end instead of passing it.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fmengine.ode import samples
+from fmengine.ode.dynamics import Flow
+from fmengine.ode.graphs import Work
+from fmengine.ode.options import Options
+from fmengine.ode.samples import Rows, Status, per_sample
+from fmengine.ode.span import Span
+from fmengine.ode.tableaus import DOPRI5
+from fmkernels.ode import StageSum
+
+_SAFETY, _MOST_SHRINKAGE, _MOST_GROWTH = 0.9, 0.2, 10.0
+_STARTING_CALLS = 2
+_STAGES = len(DOPRI5.nodes)
+
+
+class AdaptiveStepper:
+    """Works on rows that hold all of a sample's state, so that moving a row moves the sample.
+
+    Besides what came with the sample there are the slope of each part, the trajectory if asked for, and a float64
+    "clock": the time, the next step size, the steps tried and the last error.
+    """
+
+    def __init__(self, flow: Flow, span: Span, options: Options, like: Rows, capacity: int) -> None:
+        self._flow = flow
+        self._span = span
+        self._options = options
+        x = like["x"]
+        self._bounds = span.bounds(x.dtype)
+        self._smallest_step = 1e-13 * max(abs(span.start), abs(span.end))  # some hundreds of float64's roundings
+        self._nodes = torch.tensor(DOPRI5.nodes[1:], dtype=torch.float64, device=x.device)[:, None]
+        self._tableau = x.new_tensor([row + (0,) * (_STAGES - len(row)) for row in (*DOPRI5.rows, DOPRI5.error)])
+        self._weights = x.new_empty(_STAGES, _STAGES, capacity)
+        self._slopes = [x.new_empty(_STAGES, capacity, *like[part].shape[1:]) for part in flow.parts]
+        self.times = x.new_empty(capacity, dtype=torch.float64)
+        """After a step: each sample's time, or the end if it has failed. All that the host needs to read."""
+        self.like = like | {f"{part} slope": like[part] for part in flow.parts} | {"clock": self.times.new_empty(0, 4)}
+        self.kept = [*flow.parts, "clock"]
+        if options.trajectory:
+            self._frame_times = torch.from_numpy(span.grid(options.frames - 1)).to(x.device)
+            self._interpolant = _interpolant().to(x)
+            self.like["trajectory"] = x.new_empty(0, options.frames, *x.shape[1:])
+            self.kept.append("trajectory")
+
+    def start(self, rows: Rows) -> None:
+        """Take the first slope, and guess a step size from it and one short Euler step."""
+        x, direction = rows["x"], math.copysign(1, self._span.length)
+        states = [rows[part] for part in self._flow.parts]
+        slopes = [rows[f"{part} slope"] for part in self._flow.parts]
+        scales = [state.abs().mul_(self._options.rtol).add_(self._options.atol) for state in states]
+        t, size, steps, error = rows["clock"].unbind(1)
+        t.fill_(self._span.start)
+        self._flow.write_slopes(x.clone(), self._field_time(t), rows, slopes)
+
+        magnitude, speed = _scaled_norm(states, scales), _scaled_norm(slopes, scales)
+        trial = (0.01 * magnitude / speed).masked_fill_(torch.minimum(magnitude, speed) < 1e-5, 1e-6)
+        trial = trial.nan_to_num_(0).clamp_(max=abs(self._span.length))
+        ahead = [torch.empty_like(slope) for slope in slopes]
+        x_ahead = torch.addcmul(x, per_sample(trial, x), slopes[0], value=direction)
+        self._flow.write_slopes(x_ahead, self._field_time(t.add(trial, alpha=direction)), rows, ahead)
+
+        turning = _scaled_norm(map(torch.sub, ahead, slopes), scales).div_(trial)
+        # A trial step that met a NaN or an infinity says only that the step should be no longer than itself.
+        guess = torch.maximum(speed, turning).double().mul_(100).pow_(-1 / DOPRI5.order)
+        torch.where(guess > 0, torch.minimum(guess, 100 * trial), trial, out=size).mul_(direction)
+        steps.zero_()
+        error.zero_()
+        if "trajectory" in rows:
+            rows["trajectory"].copy_(x[:, None])
+
+    def bind(self, rows: Rows) -> Work:
+        """One attempted step on these rows, with every view made beforehand."""
+        flow, options, size = self._flow, self._options, samples.count(rows)
+        x, states = rows["x"], [rows[part] for part in flow.parts]
+        first_slopes = [rows[f"{part} slope"] for part in flow.parts]
+        slopes = [buffer[:, :size] for buffer in self._slopes]
+        stage_slopes = list(zip(*(buffer.unbind() for buffer in slopes), strict=True))
+        weights = self._weights[..., :size]
+        inner = [StageSum(slopes[0][:n], weights[n - 1, :n], options.kernels) for n in range(1, _STAGES - 1)]
+        finals = [StageSum(buffer[:-1], weights[-2, :-1], options.kernels) for buffer in slopes]
+        errors = [StageSum(buffer, weights[-1], options.kernels) for buffer in slopes]
+        tableau, clock, times = self._tableau[..., None], rows["clock"].unbind(1), self.times[:size]
+        t, step_size = clock[:2]
+        low, high = self._span.bounds(torch.float64)
+
+        def step() -> None:
+            t_next = (t + step_size).clamp_(low, high)
+            h = t_next - t
+            stage_times = self._field_time(torch.addcmul(t, self._nodes, h)).unbind()
+            torch.mul(tableau, h.to(x.dtype), out=weights)
+            for stage_slope, first_slope in zip(stage_slopes[0], first_slopes, strict=True):
+                stage_slope.copy_(first_slope)
+            for stage_sum, stage_time, out in zip(inner, stage_times, stage_slopes[1:], strict=False):
+                flow.write_slopes(stage_sum.add_to(x), stage_time, rows, out)
+            results = [final.add_to(state) for final, state in zip(finals, states, strict=True)]
+            flow.write_slopes(results[0].clone(), stage_times[-1], rows, stage_slopes[-1])
+
+            parts = zip(errors, states, results, strict=True)
+            error = _largest(part.error_norm(old, new, options.atol, options.rtol) for part, old, new in parts)
+            accepted = error <= 1
+            if options.trajectory:
+                self._record_frames(rows, slopes[0], t, t_next, accepted)
+            for old, new in zip((*states, *first_slopes, t), (*results, *stage_slopes[-1], t_next), strict=True):
+                torch.where(per_sample(accepted, old), new, old, out=old)
+            self._control(clock, h, error, accepted, times)
+
+        return step
+
+    def outcome(self, clock: Tensor) -> Rows:
+        """The number of calls and the status of samples that have stopped."""
+        t, _, steps, error = clock.unbind(1)
+        status = torch.where(error.isfinite(), Status.STEP_TOO_SMALL, Status.NON_FINITE)
+        status.masked_fill_(steps >= self._options.max_steps, Status.OUT_OF_STEPS)
+        status.masked_fill_(t == self._span.end, Status.OK)
+        return {"calls": steps.long().mul_(_STAGES - 1).add_(_STARTING_CALLS), "status": status}
+
+    def _field_time(self, t: Tensor) -> Tensor:
+        return t.clamp(*self._bounds).to(self._tableau.dtype)
+
+    def _control(self, clock: tuple[Tensor, ...], h: Tensor, error: Tensor, accepted: Tensor, times: Tensor) -> None:
+        """Choose the next step size, and publish who has stopped."""
+        t, step_size, steps, last_error = clock
+        # A step that met a NaN may only have been too long, so it is retried like any other that failed.
+        factor = last_error.copy_(error).pow(-1 / DOPRI5.order).mul_(_SAFETY).nan_to_num_(0)
+        factor = torch.maximum(factor.clamp_(_MOST_SHRINKAGE, _MOST_GROWTH), accepted)  # success never shrinks a step
+        torch.mul(h, factor, out=step_size)
+        failed = (step_size.abs() < self._smallest_step).logical_or_(steps.add_(1) >= self._options.max_steps)
+        times.copy_(t).masked_fill_(failed, self._span.end)
+
+    def _record_frames(self, rows: Rows, slopes: Tensor, t: Tensor, t_next: Tensor, accepted: Tensor) -> None:
+        """Interpolate the frames that this step passes, which costs no evaluation."""
+        x, frames, h = rows["x"], rows["trajectory"], (t_next - t)[:, None]
+        fraction = (self._frame_times - t[:, None]) / h  # [N, frames]
+        passed = (fraction > 0) & (fraction <= 1) & accepted[:, None]
+        weights = functools.reduce(
+            lambda total, row: (total + row) * fraction[..., None], self._interpolant, 0 * h[..., None]
+        )
+        values = x[:, None]
+        for slope, weight in zip(slopes, (weights * h[..., None]).to(x.dtype).unbind(2), strict=True):
+            values = torch.addcmul(values, slope[:, None], per_sample(weight, frames))
+        torch.where(per_sample(passed, frames), values, frames, out=frames)
+
+
+def _interpolant() -> Tensor:
+    """Each slope's weight at a fraction θ of the step, as coefficients of θ⁴, θ³, θ² and θ.
+
+    It is the cubic with the right values and slopes at both ends, plus `dense`·θ²(1 − θ)².
+    """
+    whole, dense = torch.tensor([(*DOPRI5.rows[-1], 0), DOPRI5.dense], dtype=torch.float64)
+    first, *_, last = torch.eye(_STAGES, dtype=torch.float64)
+    return torch.stack([dense, first + last - 2 * whole - 2 * dense, 3 * whole - 2 * first - last + dense, first])
+
+
+def _scaled_norm(parts: Iterable[Tensor], scales: list[Tensor]) -> Tensor:
+    ratios = ((part / scale).view(len(part), -1) for part, scale in zip(parts, scales, strict=True))
+    return _largest(torch.linalg.vector_norm(ratio, dim=1).div_(math.sqrt(ratio.shape[1])) for ratio in ratios)
+
+
+def _largest(norms: Iterable[Tensor]) -> Tensor:
+    """Each part must meet the tolerance by itself: one number among thousands of pixels would count for nothing."""
+    return functools.reduce(torch.maximum, norms)

@@ -1,0 +1,81 @@
+"""The stepper for every fixed-step method."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from fmengine.ode import samples
+from fmengine.ode.dynamics import Flow
+from fmengine.ode.graphs import Graphs, Work
+from fmengine.ode.options import Options
+from fmengine.ode.samples import Progress, Rows, Status
+from fmengine.ode.schedules import Schedule
+from fmengine.ode.span import Span
+from fmkernels.ode import StageSum
+
+
+class FixedStepper:
+    """Follows a `Schedule`. One graph serves all steps, since a step reads its times and weights from a buffer."""
+
+    def __init__(
+        self, flow: Flow, schedule: Schedule, span: Span, options: Options, like: Rows, capacity: int, graphs: Graphs
+    ) -> None:
+        self._flow = flow
+        self._schedule = schedule
+        self._options = options
+        self._graphs = graphs
+        x = like["x"]
+        times = schedule.times.clip(*span.bounds(x.dtype))
+        table = torch.from_numpy(np.concatenate([times[..., None], schedule.weights], axis=2)).to(x)
+        self._plans = table.unbind()
+        self._plan = torch.empty_like(table[0])  # [stages, a time and then the weights]
+        self._rows = samples.empty_like(like, capacity)
+        self._slopes = [x.new_empty(schedule.weights.shape[2], *self._rows[part].shape) for part in flow.parts]
+
+    def run(self, pieces: Iterable[Rows], progress: Progress | None) -> Iterator[Rows]:
+        solved = 0
+        for piece in pieces:
+            size, steps = samples.count(piece), len(self._plans)
+            rows = samples.window(self._rows, 0, size)
+            samples.assign(rows, piece)
+            for slopes in self._slopes:
+                slopes.zero_()  # the first steps give missing history no weight, but 0 × NaN is NaN
+            frames = [rows["x"].clone()] if self._options.trajectory else []
+            step = self._bind(rows)
+            for taken, plan in enumerate(self._plans, 1):
+                self._plan.copy_(plan)
+                self._graphs.run(size, step)
+                if frames:
+                    frames.append(rows["x"].clone())
+                if progress:
+                    progress(solved + size * taken / steps)
+            solved += size
+            yield self._results(rows) | ({"trajectory": torch.stack(frames, dim=1)} if frames else {})
+
+    def _bind(self, rows: Rows) -> Work:
+        """One step on these rows, with every view made beforehand."""
+        size, carried = samples.count(rows), self._schedule.carried
+        x, write_slopes = rows["x"], self._flow.write_slopes
+        parts = [(rows[part], slopes[:, :size]) for part, slopes in zip(self._flow.parts, self._slopes, strict=True)]
+        stages = []
+        for newest, plan in enumerate(self._plan, carried):
+            weights = plan[1 : newest + 2]
+            sums = [(state, StageSum(slopes[: newest + 1], weights, self._options.kernels)) for state, slopes in parts]
+            stages.append((plan[0].expand(size), [slopes[newest] for _, slopes in parts], sums))
+        moves = [(slopes[old], slopes[old + len(stages)]) for _, slopes in parts for old in range(carried)]
+
+        def step() -> None:
+            for t, newest_slopes, stage_sums in stages:
+                write_slopes(x.clone(), t.clone(), rows, newest_slopes)
+                for state, stage_sum in stage_sums:
+                    stage_sum.add_to(state, state)
+            for older, newer in moves:
+                older.copy_(newer)
+
+        return step
+
+    def _results(self, rows: Rows) -> Rows:
+        status = torch.full((samples.count(rows),), Status.OK, device=rows["x"].device)
+        calls = torch.full_like(status, self._schedule.times.size)
+        return {part: rows[part].clone() for part in self._flow.parts} | {"calls": calls, "status": status}

@@ -1,0 +1,96 @@
+"""Checks, the choice of back end and the launches."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmkernels.ode import kernels, reference
+from fmkernels.runtime import Backend, launch, use_triton
+
+_TILE = 1024  # elements a program: two 128-bit loads a thread at four warps
+
+
+class StageSum:
+    """Σⱼ weights[j]·slopes[j], bound to two buffers whose contents change from step to step.
+
+    `slopes` is [terms, N, ...], each term contiguous. `weights` is [terms], or [terms, N] for a step size a sample.
+    Binding once keeps checks and views out of the solver's inner loop.
+    """
+
+    def __init__(self, slopes: Tensor, weights: Tensor, backend: Backend = "auto") -> None:
+        if slopes.ndim < 2 or weights.shape not in (slopes.shape[:1], slopes.shape[:2]) or not len(weights):
+            raise ValueError(f"weights {list(weights.shape)} must be [terms] or [terms, N] for {list(slopes.shape)}")
+        if weights.dtype != slopes.dtype:
+            raise ValueError(f"weights are {weights.dtype} but slopes are {slopes.dtype}")
+        self._fused = _fuse(backend, slopes)
+        if self._fused:
+            self._like = slopes[0]
+            sample_stride = weights.stride(1) if weights.ndim == 2 else 0
+            self._operands = (slopes, weights, len(weights), slopes.stride(0), weights.stride(0), sample_stride)
+        else:
+            columns = weights.view(*weights.shape, *[1] * (slopes.ndim - weights.ndim))
+            self._terms = list(zip(slopes.unbind(), columns.unbind(), strict=True))
+
+    def add_to(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """x plus the sum. `out` may be x itself."""
+        if not self._fused:
+            return reference.add_terms(x, self._terms, out)
+        out = torch.empty_like(x) if out is None else out
+        _check_alike(self._like, x, out)
+        _launch(kernels.stage_sum, x, out, *self._operands)
+        return out
+
+    def error_norm(self, before: Tensor, after: Tensor, atol: float, rtol: float) -> Tensor:
+        """Each sample's root mean square of sum / (atol + rtol·max(|before|, |after|)), as [N]."""
+        if not self._fused:
+            return reference.error_norm(before, after, self._terms, atol, rtol)
+        _check_alike(self._like, before, after)
+        partial = _partial_sums(before)
+        _launch(kernels.squared_error, before, after, partial, float(atol), float(rtol), *self._operands)
+        return partial.sum(1).div_(_width(before)).sqrt_()
+
+
+def row_dot(a: Tensor, b: Tensor, backend: Backend = "auto") -> Tensor:
+    """Each sample's inner product, as [N], of two contiguous tensors [N, ...]."""
+    _check_alike(a, b)
+    if not _fuse(backend, a):
+        return reference.row_dot(a.view(len(a), _width(a)), b.view(len(b), _width(b)))
+    partial = _partial_sums(a)
+    _launch(kernels.probe_product, a, b, partial)
+    return partial.sum(1)
+
+
+def _fuse(backend: Backend, x: Tensor) -> bool:
+    if x.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"an ODE's state must be float32 or float64, not {x.dtype}")
+    return use_triton(backend, x)
+
+
+def _check_alike(first: Tensor, *others: Tensor) -> None:
+    for tensor in (first, *others):
+        if (tensor.shape, tensor.dtype, tensor.device) != (first.shape, first.dtype, first.device):
+            raise ValueError(
+                f"expected {first.dtype} {list(first.shape)} on {first.device}, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+        if not tensor.is_contiguous():
+            raise ValueError(f"expected a contiguous tensor, not strides {tensor.stride()}")
+
+
+def _width(x: Tensor) -> int:
+    return math.prod(x.shape[1:])
+
+
+def _partial_sums(x: Tensor) -> Tensor:
+    return x.new_empty(len(x), math.ceil(_width(x) / _TILE))
+
+
+def _launch(kernel: Any, x: Tensor, *operands: Any) -> None:
+    """Narrow samples share a tile, so that points in the plane do not take a program each."""
+    width = _width(x)
+    columns = min(_TILE, 1 << (width - 1).bit_length())
+    rows = _TILE // columns
+    grid = (math.ceil(len(x) / rows), math.ceil(width / columns))
+    launch(kernel, grid, x, *operands, len(x), width, ROWS=rows, COLUMNS=columns)
