@@ -2,10 +2,11 @@
 
 from fmengine.ode.integrator import Integrator, Solution, solve
 from fmengine.ode.likelihood import Likelihood, LikelihoodEstimator, log_likelihood
-from fmengine.ode.options import FIXED_SOLVERS, SOLVERS, Options
+from fmengine.ode.options import ADAPTIVE_SOLVERS, FIXED_SOLVERS, SOLVERS, Options
 from fmengine.ode.samples import Samples, Status
 
 __all__ = [
+    "ADAPTIVE_SOLVERS",
     "FIXED_SOLVERS",
     "SOLVERS",
     "Integrator",

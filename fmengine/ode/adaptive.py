@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,10 +45,9 @@ class AdaptiveStepper:
         self._tableau = x.new_tensor([row + (0,) * (_STAGES - len(row)) for row in (*DOPRI5.rows, DOPRI5.error)])
         self._weights = x.new_empty(_STAGES, _STAGES, capacity)
         self._slopes = [x.new_empty(_STAGES, capacity, *like[part].shape[1:]) for part in flow.parts]
-        self.times = x.new_empty(capacity, dtype=torch.float64)
-        """After a step: each sample's time, or the end if it has failed. All that the host needs to read."""
-        self.like = like | {f"{part} slope": like[part] for part in flow.parts} | {"clock": self.times.new_empty(0, 4)}
-        self.kept = [*flow.parts, "clock"]
+        self._tolerances = flow.tolerances(options.atol, options.rtol)
+        self.like = like | {f"{part} slope": like[part] for part in flow.parts} | {"clock": self._nodes.new_empty(0, 4)}
+        self.kept = list(flow.parts)
         if options.trajectory:
             self._frame_times = torch.from_numpy(span.grid(options.frames - 1)).to(x.device)
             self._interpolant = _interpolant().to(x)
@@ -59,8 +59,10 @@ class AdaptiveStepper:
         x, direction = rows["x"], math.copysign(1, self._span.length)
         states = [rows[part] for part in self._flow.parts]
         slopes = [rows[f"{part} slope"] for part in self._flow.parts]
-        scales = [state.abs().mul_(self._options.rtol).add_(self._options.atol) for state in states]
-        t, size, steps, error = rows["clock"].unbind(1)
+        scales = [
+            state.abs().mul_(rtol).add_(atol) for state, (atol, rtol) in zip(states, self._tolerances, strict=True)
+        ]
+        t, size, _, _ = rows["clock"].zero_().unbind(1)
         t.fill_(self._span.start)
         self._flow.write_slopes(x.clone(), self._field_time(t), rows, slopes)
 
@@ -75,8 +77,6 @@ class AdaptiveStepper:
         # A trial step that met a NaN or an infinity says only that the step should be no longer than itself.
         guess = torch.maximum(speed, turning).double().mul_(100).pow_(-1 / DOPRI5.order)
         torch.where(guess > 0, torch.minimum(guess, 100 * trial), trial, out=size).mul_(direction)
-        steps.zero_()
-        error.zero_()
         if "trajectory" in rows:
             rows["trajectory"].copy_(x[:, None])
 
@@ -91,8 +91,8 @@ class AdaptiveStepper:
         inner = [StageSum(slopes[0][:n], weights[n - 1, :n], options.kernels) for n in range(1, _STAGES - 1)]
         finals = [StageSum(buffer[:-1], weights[-2, :-1], options.kernels) for buffer in slopes]
         errors = [StageSum(buffer, weights[-1], options.kernels) for buffer in slopes]
-        tableau, clock, times = self._tableau[..., None], rows["clock"].unbind(1), self.times[:size]
-        t, step_size = clock[:2]
+        tableau = self._tableau[..., None]
+        t, step_size, steps, last_error = rows["clock"].unbind(1)
         low, high = self._span.bounds(torch.float64)
 
         def step() -> None:
@@ -107,37 +107,37 @@ class AdaptiveStepper:
             results = [final.add_to(state) for final, state in zip(finals, states, strict=True)]
             flow.write_slopes(results[0].clone(), stage_times[-1], rows, stage_slopes[-1])
 
-            parts = zip(errors, states, results, strict=True)
-            error = _largest(part.error_norm(old, new, options.atol, options.rtol) for part, old, new in parts)
+            parts = zip(errors, states, results, self._tolerances, strict=True)
+            error = _largest(part.error_norm(old, new, *tolerance) for part, old, new, tolerance in parts)
             accepted = error <= 1
             if options.trajectory:
                 self._record_frames(rows, slopes[0], t, t_next, accepted)
             for old, new in zip((*states, *first_slopes, t), (*results, *stage_slopes[-1], t_next), strict=True):
                 torch.where(per_sample(accepted, old), new, old, out=old)
-            self._control(clock, h, error, accepted, times)
+            torch.mul(h, _growth(last_error.copy_(error), accepted), out=step_size)
+            steps.add_(1)
 
         return step
 
-    def outcome(self, clock: Tensor) -> Rows:
+    def stopped(self, clock: np.ndarray) -> np.ndarray:
+        """Which samples have arrived or failed, from the host's copy of their clocks."""
+        t, step_size, steps, _ = clock.T
+        return (t == self._span.end) | (np.abs(step_size) < self._smallest_step) | (steps >= self._options.max_steps)
+
+    def outcome(self, clock: np.ndarray) -> Rows:
         """The number of calls and the status of samples that have stopped."""
-        t, _, steps, error = clock.unbind(1)
-        status = torch.where(error.isfinite(), Status.STEP_TOO_SMALL, Status.NON_FINITE)
-        status.masked_fill_(steps >= self._options.max_steps, Status.OUT_OF_STEPS)
-        status.masked_fill_(t == self._span.end, Status.OK)
-        return {"calls": steps.long().mul_(_STAGES - 1).add_(_STARTING_CALLS), "status": status}
+        t, _, steps, error = clock.T
+        status = np.where(np.isfinite(error), Status.STEP_TOO_SMALL.value, Status.NON_FINITE.value)
+        status[steps >= self._options.max_steps] = Status.OUT_OF_STEPS
+        status[t == self._span.end] = Status.OK
+        calls = _STARTING_CALLS + (_STAGES - 1) * steps.astype(np.int64)
+        return {
+            "calls": self._tableau.new_tensor(calls, dtype=torch.int64),
+            "status": self._tableau.new_tensor(status, dtype=torch.int64),
+        }
 
     def _field_time(self, t: Tensor) -> Tensor:
         return t.clamp(*self._bounds).to(self._tableau.dtype)
-
-    def _control(self, clock: tuple[Tensor, ...], h: Tensor, error: Tensor, accepted: Tensor, times: Tensor) -> None:
-        """Choose the next step size, and publish who has stopped."""
-        t, step_size, steps, last_error = clock
-        # A step that met a NaN may only have been too long, so it is retried like any other that failed.
-        factor = last_error.copy_(error).pow(-1 / DOPRI5.order).mul_(_SAFETY).nan_to_num_(0)
-        factor = torch.maximum(factor.clamp_(_MOST_SHRINKAGE, _MOST_GROWTH), accepted)  # success never shrinks a step
-        torch.mul(h, factor, out=step_size)
-        failed = (step_size.abs() < self._smallest_step).logical_or_(steps.add_(1) >= self._options.max_steps)
-        times.copy_(t).masked_fill_(failed, self._span.end)
 
     def _record_frames(self, rows: Rows, slopes: Tensor, t: Tensor, t_next: Tensor, accepted: Tensor) -> None:
         """Interpolate the frames that this step passes, which costs no evaluation."""
@@ -151,6 +151,12 @@ class AdaptiveStepper:
         for slope, weight in zip(slopes, (weights * h[..., None]).to(x.dtype).unbind(2), strict=True):
             values = torch.addcmul(values, slope[:, None], per_sample(weight, frames))
         torch.where(per_sample(passed, frames), values, frames, out=frames)
+
+
+def _growth(error: Tensor, accepted: Tensor) -> Tensor:
+    """The next step size over this one. A step that met a NaN may only have been too long, so it is retried."""
+    factor = error.pow(-1 / DOPRI5.order).mul_(_SAFETY).nan_to_num_(0).clamp_(_MOST_SHRINKAGE, _MOST_GROWTH)
+    return torch.maximum(factor, accepted)  # a step that succeeds never shrinks
 
 
 def _interpolant() -> Tensor:

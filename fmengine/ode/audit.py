@@ -58,7 +58,7 @@ class Audit(TorchDispatchMode):
         if name == "lift_fresh":
             return True
         # A scalar on the host reaches any other op by value.
-        return any(name in ("copy_", "_to_copy") or tensor.ndim > 0 for tensor in elsewhere)
+        return any(name in ("copy_", "_to_copy") or (tensor.ndim > 0 and tensor.numel() > 0) for tensor in elsewhere)
 
 
 def _selects_by_mask(indices: Sequence[Tensor | None]) -> bool:

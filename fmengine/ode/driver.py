@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from fmengine.ode.external import ExternalStepper
 from fmengine.ode.fixed import FixedStepper
 from fmengine.ode.graphs import Graphs
 from fmengine.ode.options import FIXED_SOLVERS, Options
-from fmengine.ode.samples import Progress, Rows, Samples, Status, per_sample
+from fmengine.ode.samples import Progress, Rows, Samples, per_sample
 from fmengine.ode.schedules import build_schedule
 from fmengine.ode.slots import Slots
 from fmengine.ode.span import Span
@@ -35,14 +36,18 @@ class Driver:
     def __init__(self, flow: Flow, span: Span, options: Options) -> None:
         self._flow = flow
         self._span = span
-        self._options = options
+        self.options = options
         self._evaluations_per_call: int = getattr(flow.field, "evaluations_per_call", 1)
-        steps = options.frames - 1 if options.adaptive else options.grid_steps(self._evaluations_per_call)
-        self._grid = span.grid(steps, options.shift)
+        self._steps = options.frames - 1 if options.adaptive else options.grid_steps(self._evaluations_per_call)
         self._built_for: object = None
         self._latest_stream: object = None
         self.graphs: Graphs | None = None
         """Tells how many graphs were captured and replayed, or why none is. None before the first solve."""
+
+    @property
+    def _grid(self) -> np.ndarray:
+        """The times of a trajectory."""
+        return self._span.grid(self._steps, self.options.shift)
 
     def _integrate(self, batches: Iterable[Samples | Tensor], progress: Progress | None) -> Iterator[Rows]:
         """One result for each batch, in order. The scope is left before each is handed over."""
@@ -97,7 +102,7 @@ class Driver:
             expected = expected or samples.layout(rows)
             if samples.layout(rows) != expected:
                 raise FmengineError(f"A stream's batches must be alike, but {samples.layout(rows)} follows {expected}.")
-            capacity = capacity or self._options.batch_size or size
+            capacity = capacity or self.options.batch_size or size
             cuts.append(math.ceil(size / capacity))
             for first in range(0, size, capacity):
                 piece = self._flow.prepare(samples.window(rows, first, first + capacity))
@@ -113,16 +118,15 @@ class Driver:
         """Make buffers for samples like these, unless those of the last call will do."""
         if self._built_for == (wanted := (samples.layout(piece), capacity)):
             return
-        flow, span, options = self._flow, self._span, self._options
+        flow, span, options = self._flow, self._span, self.options
         ours = options.solver in (*FIXED_SOLVERS, "dopri5")
         obstacle = flow.capture_obstacle(piece) if ours else f"{options.solver} runs in torchdiffeq"
         graphs = Graphs(flow.field, piece["x"].device, options.graphs, obstacle)
-        graphs.forget_if_stale()
         like = samples.empty_like(piece, 0)
         if options.solver == "dopri5":
             self._stepper: Stepper = Slots(AdaptiveStepper(flow, span, options, like, capacity), span, capacity, graphs)
         elif ours:
-            schedule = build_schedule(options.solver, self._grid)
+            schedule = build_schedule(options.solver, span, self._steps, options.shift)
             self._stepper = FixedStepper(flow, schedule, span, options, like, capacity, graphs)
         else:
             self._stepper = ExternalStepper(flow, span, options, self._grid)
@@ -132,9 +136,9 @@ class Driver:
         """Mark what is not finite, and make sure that no failed sample can pass for a result."""
         status = result["status"]
         for part in self._flow.parts:
-            finite = result[part].reshape(len(status), -1).abs().amax(1) < math.inf
-            status.masked_fill_((status == Status.OK) > finite, Status.NON_FINITE)
-        failed = status != Status.OK
+            non_finite = (result[part] - result[part]).reshape(status.shape[0], -1).any(1)  # inf − inf is NaN, not 0
+            status = torch.maximum(status, non_finite)  # NON_FINITE is 1, so another reason stands
+        result["status"], failed = status, status.bool()
         for name in result.keys() - {"calls", "status"}:
             result[name].masked_fill_(per_sample(failed, result[name]), math.nan)
         result["nfe"] = result.pop("calls").mul_(self._evaluations_per_call)
@@ -143,7 +147,7 @@ class Driver:
     def _no_results(self, x: Tensor) -> Rows:
         counts = x.new_zeros(0, dtype=torch.int64)
         result = {part: x if part == "x" else x.new_zeros(0) for part in self._flow.parts}
-        frames = {"trajectory": x.new_zeros(0, len(self._grid), *x.shape[1:])} if self._options.trajectory else {}
+        frames = {"trajectory": x.new_zeros(0, self._steps + 1, *x.shape[1:])} if self.options.trajectory else {}
         return result | frames | {"nfe": counts, "status": counts}
 
 

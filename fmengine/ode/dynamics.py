@@ -35,6 +35,10 @@ class Flow:
         """The context in which `write_slopes` is called."""
         return nullcontext()
 
+    def tolerances(self, atol: float, rtol: float) -> list[tuple[float, float]]:
+        """atol and rtol for each part."""
+        return [(atol, rtol)]
+
     def capture_obstacle(self, rows: Rows) -> str | None:
         return None
 
@@ -82,6 +86,13 @@ class FlowWithDivergence(Flow):
         finally:
             for weight in weights:
                 weight.requires_grad_(True)
+
+    def tolerances(self, atol: float, rtol: float) -> list[tuple[float, float]]:
+        """An exact log p is held to the tolerance in nats, which is a relative error in p, however large log p is.
+
+        Probe noise dwarfs that, so Hutchinson's estimate keeps the paper's rule and its number of evaluations.
+        """
+        return [(atol, rtol), (atol, rtol) if self._probes else (max(atol, rtol), 0.0)]
 
     def capture_obstacle(self, rows: Rows) -> str | None:
         backwards = self._probes or rows["x"][0].numel()

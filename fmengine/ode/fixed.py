@@ -76,6 +76,6 @@ class FixedStepper:
         return step
 
     def _results(self, rows: Rows) -> Rows:
-        status = torch.full((samples.count(rows),), Status.OK, device=rows["x"].device)
+        status = torch.full((samples.count(rows),), Status.OK.value, device=rows["x"].device)
         calls = torch.full_like(status, self._schedule.times.size)
         return {part: rows[part].clone() for part in self._flow.parts} | {"calls": calls, "status": status}

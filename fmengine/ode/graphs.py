@@ -96,14 +96,13 @@ class Graphs:
 
     def forget_if_stale(self) -> None:
         """A graph holds addresses and Python values as they were at capture. Call this when they may have changed."""
-        if self._recorder is None and not self._audited:
-            return
+        if self._recorder is not None and self._audited and self._snapshot() != self._state:
+            self._reset()
+
+    def _snapshot(self) -> object:
         autocast = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         precision = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        state = fingerprint(self._field), autocast, precision
-        if self._state is not None and state != self._state:
-            self._reset()
-        self._state = state
+        return fingerprint(self._field), autocast, precision
 
     def run(self, key: Hashable, work: Work) -> None:
         """`key` must tell apart all work that differs in its buffers or shapes."""
@@ -122,13 +121,13 @@ class Graphs:
             self._warm.add(key)
 
     def _audit(self, work: Work) -> None:
-        before = fingerprint(self._field)
+        self._state = self._snapshot()
         with Audit(self._device) as audit:
             work()
         self._audited = True
         if audit.obstacle:
             self._give_up(audit.obstacle)
-        elif fingerprint(self._field) != before:
+        elif self._snapshot() != self._state:
             self._give_up("calling the field changes its variables, which a replay would not do")
 
     def _capture(self, recorder: Recorder, key: Hashable, work: Work) -> None:

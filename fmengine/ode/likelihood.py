@@ -17,6 +17,9 @@ from fmengine.ode.span import Span
 
 Trace = Literal["hutchinson", "exact"]
 
+# The first is the paper's. It would leave an exact trace several thousandths of a nat off on a Gaussian mixture.
+_DEFAULT_TOLERANCE = {"hutchinson": 1e-5, "exact": 1e-6}
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -36,10 +39,11 @@ class LikelihoodEstimator(Driver):
     def __init__(
         self, field: Field, trace: Trace = "hutchinson", probes: int = 1, seed: int = 0, **options: Any
     ) -> None:
-        if trace not in ("hutchinson", "exact"):
+        if trace not in _DEFAULT_TOLERANCE:
             raise FmengineError(f"trace must be 'hutchinson' or 'exact', not {trace!r}.")
         require_count("probes", probes)
-        settings = Options(**options)
+        given = {name: value for name, value in options.items() if value is not None}
+        settings = Options(**dict.fromkeys(("atol", "rtol"), _DEFAULT_TOLERANCE[trace]) | given)
         if settings.trajectory or settings.time_range is not None:
             raise FmengineError(
                 "A likelihood always runs over the field's own time_range and keeps no trajectory. "
@@ -71,8 +75,8 @@ def log_likelihood(
     field: Field,
     x: Tensor,
     trace: Trace = "hutchinson",
-    atol: float = Options.atol,
-    rtol: float = Options.rtol,
+    atol: float | None = None,
+    rtol: float | None = None,
     cond: Tensor | None = None,
     probes: int = 1,
     seed: int = 0,
@@ -84,6 +88,7 @@ def log_likelihood(
 
     "exact" takes a backward pass for every element of a sample. "hutchinson" takes one for each of `probes` random
     sign vectors and is unbiased. A sample's probes follow from `seed` and its entry in `indices`, 0..N−1 by default.
+    The tolerances default to 1e-5, or 1e-6 with an exact trace.
     """
     estimator = LikelihoodEstimator(field, trace, probes, seed, atol=atol, rtol=rtol, **fit_batch_size(options, x))
     return estimator(x, cond, indices, progress)

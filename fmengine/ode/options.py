@@ -25,8 +25,8 @@ _PRICES = {name: _Price(len(tableau.nodes)) for name, tableau in RUNGE_KUTTA.ite
     "explicit_adams": _Price(1, start=6, fewest_steps=2),  # its first two steps are RK4's
 }
 _ITERATING = ("implicit_adams", "fixed_adams")  # a fixed grid, but as many calls as their corrector needs
-_ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "scipy_solver")
-SOLVERS = (*_PRICES, *_ITERATING, *_ADAPTIVE)
+ADAPTIVE_SOLVERS = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun", "scipy_solver")
+SOLVERS = (*_PRICES, *_ITERATING, *ADAPTIVE_SOLVERS)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Options:
 
     @property
     def adaptive(self) -> bool:
-        return self.solver in _ADAPTIVE
+        return self.solver in ADAPTIVE_SOLVERS
 
     @property
     def iterates(self) -> bool:

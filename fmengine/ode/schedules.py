@@ -1,9 +1,11 @@
 """Every fixed-step method as the same data: where to evaluate, and how to combine the latest slopes after each time."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
+from fmengine.ode.span import Span
 from fmengine.ode.tableaus import RUNGE_KUTTA, Tableau
 
 _PREDICTOR_SLOPES = 3
@@ -30,7 +32,9 @@ class Schedule:
         return self.weights.shape[2] - self.stages
 
 
-def build_schedule(solver: str, grid: np.ndarray) -> Schedule:
+@functools.lru_cache(maxsize=64)
+def build_schedule(solver: str, span: Span, steps: int, shift: float) -> Schedule:
+    grid = span.grid(steps, shift)
     return multistep(grid) if solver == "multistep" else runge_kutta(RUNGE_KUTTA[solver], grid)
 
 

@@ -25,6 +25,7 @@ class _Pending:
     first: int
     unfinished: int
     results: Rows
+    clock: np.ndarray
 
 
 class Slots:
@@ -53,21 +54,20 @@ class Slots:
                 if (piece := next(pieces, None)) is None:
                     break
                 size = samples.count(piece)
-                pending.append(_Pending(admitted, size, self._admit(piece, len(places))))
+                pending.append(_Pending(admitted, size, self._admit(piece, len(places)), np.empty((size, 4))))
                 places = np.append(places, np.arange(admitted, admitted + size))
                 admitted += size
             if not pending:
                 return
-            times = self._step(min(len(places), self._capacity))
+            clock = self._step(min(len(places), self._capacity))
             if progress:
-                progress(admitted - len(places) + float(((times - self._span.start) / self._span.length).sum()))
-            if len(finished := np.flatnonzero(times == self._span.end)):
-                self._collect(finished, places[finished], pending)
+                progress(admitted - len(places) + float(((clock[:, 0] - self._span.start) / self._span.length).sum()))
+            if len(finished := np.flatnonzero(self._stepper.stopped(clock))):
+                self._collect(finished, places[finished], clock[finished], pending)
                 places = self._close_gaps(finished, places)
             while pending and not pending[0].unfinished:
-                results = pending.popleft().results
-                outcome = self._stepper.outcome(results.pop("clock"))
-                yield results | outcome
+                done = pending.popleft()
+                yield done.results | self._stepper.outcome(done.clock)
 
     def _backed_up(self, pending: deque[_Pending], admitted: int) -> bool:
         return bool(pending) and admitted - pending[0].first >= _BACKLOG_IN_BATCHES * self._capacity
@@ -82,7 +82,7 @@ class Slots:
         return {name: torch.empty_like(entrance[name]) for name in self._stepper.kept}
 
     def _step(self, active: int) -> np.ndarray:
-        """Step the first rows and return their times: the step's one read by the host."""
+        """Step the first rows and return their clocks: the step's one read by the host."""
         size = active if self._graphs.eager_reason else self._graph_size(active)
         if size > active:
             for tensor in self._rows.values():
@@ -90,7 +90,7 @@ class Slots:
         if self._bound is None or self._bound[0] != size:
             self._bound = size, self._stepper.bind(samples.window(self._rows, 0, size))
         self._graphs.run(("step", size), self._bound[1])
-        return self._stepper.times.cpu().numpy()[:active]
+        return self._rows["clock"][:active].cpu().numpy()
 
     def _graph_size(self, active: int) -> int:
         """The capacity, halved as often as will still hold the samples, so that a few graphs serve every count."""
@@ -99,12 +99,13 @@ class Slots:
             size = half
         return size
 
-    def _collect(self, finished: np.ndarray, places: np.ndarray, pending: deque[_Pending]) -> None:
+    def _collect(self, finished: np.ndarray, places: np.ndarray, clock: np.ndarray, pending: deque[_Pending]) -> None:
         for piece in pending:
             offsets = places - piece.first
-            inside = (offsets >= 0) & (offsets < samples.count(piece.results))
+            inside = (offsets >= 0) & (offsets < len(piece.clock))
             if inside.any():
                 _move(self._rows, finished[inside], piece.results, offsets[inside])
+                piece.clock[offsets[inside]] = clock[inside]
                 piece.unfinished -= int(inside.sum())
 
     def _close_gaps(self, finished: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -118,6 +119,6 @@ class Slots:
 
 
 def _move(source: Rows, source_rows: np.ndarray, target: Rows, target_rows: np.ndarray) -> None:
-    origin, destination = torch.from_numpy(np.stack([source_rows, target_rows])).to(target["x"].device)
+    origin, destination = torch.from_numpy(np.array([source_rows, target_rows])).to(target["x"].device).unbind()
     for name, tensor in target.items():
-        tensor[destination] = source[name].index_select(0, origin)
+        tensor.index_copy_(0, destination, source[name].index_select(0, origin))
