@@ -116,6 +116,12 @@ def test_contiguous_tensors_give_the_same_result():
     assert_within(SUM_ERROR, fp8("triton", *(x.contiguous() for x in tensors)), fp8("triton", *tensors))
 
 
+def test_a_broadcast_gradient_is_read_as_such():
+    x, weight, d_out = problem()
+    d_out = d_out[0, 0, 0, 0].expand(d_out.shape)  # what out.sum().backward() passes
+    assert_within(SUM_ERROR, fp8("triton", x, weight, d_out), fp8("reference", x, weight, d_out))
+
+
 def test_compiles_as_one_graph():
     compiled = torch.compile(lambda x, w: fp8_conv3x3(x, w, backend="triton"), fullgraph=True, backend="aot_eager")
     assert_within(1e-6, results(compiled, *problem()), fp8("triton", *problem()))

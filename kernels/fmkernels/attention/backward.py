@@ -7,6 +7,10 @@ With P = softmax(S), S = q kᵀ / √D and dP = d_out vᵀ:
 where δ = rowsum(P ∘ dP) = rowsum(out ∘ d_out).
 """
 
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

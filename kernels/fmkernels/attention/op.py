@@ -56,6 +56,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         *_with_strides(_readable(q), _readable(k), _readable(v), out),
         *(log_total, heads, queries, keys),
         **_tile_arguments(tiles, k),
+        ONE_STEP=keys <= tiles.step,
         flops=4 * q.numel() * keys,
     )
     return out, log_total

@@ -21,13 +21,13 @@ class Tiles:
 
 def _forward_default(tokens: int, head_size: int, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32:  # each operand is held twice, as its high and its low bits
-        return Tiles(64, 32, 4, 2)
+        return Tiles(64, 32, 4, 2) if head_size <= 64 else Tiles(32, 16, 4, 1)
     return Tiles(64, 64, 4, 1) if tokens <= SHORT else Tiles(128, 64, 8, 3)
 
 
 def _backward_default(tokens: int, head_size: int, dtype: torch.dtype) -> Tiles:
     if dtype == torch.float32:
-        return Tiles(32, 16, 4, 1)
+        return Tiles(32 if head_size <= 64 else 16, 16, 4, 1)
     return Tiles(64, 64, 4, 3) if head_size <= 64 else Tiles(128, 32, 8, 3)
 
 

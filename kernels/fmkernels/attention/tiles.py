@@ -1,5 +1,9 @@
 """Device-side helpers: one head's [tokens, HEAD] matrix, read and written in tiles of rows."""
 
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import math
 
 import triton
@@ -7,24 +11,24 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def padded(head_size):
+def padded(head_size: int) -> int:
     """Tile width: a power of two, and at least what a tensor-core instruction takes."""
     return max(16, 1 << (head_size - 1).bit_length())
 
 
 @triton.constexpr_function
-def stride_unit(head_size):
+def stride_unit(head_size: int) -> int:
     """The number of elements that every stride must be a multiple of."""
     return math.gcd(head_size, 8)
 
 
 @triton.constexpr_function
-def softmax_scale(head_size):
+def softmax_scale(head_size: int) -> float:
     return head_size**-0.5
 
 
 @triton.constexpr_function
-def exp2_scale(head_size):
+def exp2_scale(head_size: int) -> float:
     """Turns q·k into a base-2 exponent, since exp2 is the instruction that the GPU has."""
     return head_size**-0.5 * math.log2(math.e)
 

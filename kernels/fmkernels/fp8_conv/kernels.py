@@ -1,5 +1,9 @@
 """The implicit-GEMM convolution and the two kernels that quantise its operands."""
 
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -25,7 +25,7 @@ def _channels_last(x: Tensor) -> Tensor:
 
 def _quantise_scaled(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """x as e4m3, and a scale for each of `groups` equal runs of its memory."""
-    runs = x.permute(0, 2, 3, 1).reshape(groups, -1)
+    runs = x.permute(0, 2, 3, 1).contiguous().view(groups, -1)
     out, scales, size = _empty(x, x.shape, E4M3), x.new_empty(groups, dtype=torch.float32), runs.shape[1]
     grid = (groups * math.ceil(size / _SAMPLE_BLOCK),)
     launch(kernels.fp8_quantise_samples, grid, runs, peak(runs, dim=(1,)), out, scales, size, BLOCK=_SAMPLE_BLOCK)

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fmkernels.fp8_conv.rounding import peak, quantise, scale_for
-from fmkernels.runtime import refuse_double_backward
 
 
 def convolution_gradient(d_out: Tensor, x: Tensor, weight: Tensor, of_weight: bool) -> Tensor:
@@ -35,7 +34,8 @@ class EmulatedConv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        refuse_double_backward()
+        if torch.is_grad_enabled():
+            raise ValueError("the FP8 convolution has no second derivative; use bf16 or fp32 with create_graph=True")
         quantised, weight = ctx.saved_tensors
         x, d_x, d_weight = quantised.to(weight.dtype), None, None
         if ctx.needs_input_grad[0]:

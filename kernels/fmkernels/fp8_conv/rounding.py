@@ -1,5 +1,9 @@
 """Rounding to FP8 e4m3, to nearest even and saturating, in PyTorch and in Triton."""
 
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from fmkernels.tuning import Tunable
 
 
@@ -21,8 +23,15 @@ def _step(inputs: int) -> int:
     return math.gcd(inputs, 128)
 
 
+def _fits(shared_bytes: int) -> bool:
+    return (
+        not torch.cuda.is_available()
+        or torch.cuda.get_device_properties().shared_memory_per_block_optin >= shared_bytes
+    )
+
+
 def _default(inputs: int, outputs: int) -> Tiles:
-    if outputs % 256 == 0 and _step(inputs) == 128:
+    if outputs % 256 == 0 and _step(inputs) == 128 and _fits(4 * 128 * (128 + 256)):
         return Tiles(128, 256, 128, 8, 4)
     return Tiles(128, 128, _step(inputs), 8, 3)  # small enough for two programs to share a multiprocessor
 
