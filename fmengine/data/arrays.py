@@ -16,8 +16,8 @@ from fmengine.errors import FmengineError
 
 log = logging.getLogger(__name__)
 
-_MOST_BYTES_HASHED_WHOLE = 256 * 2**20
-_IMAGES_HASHED_OTHERWISE = 2048
+_LARGE_BYTES = 256 * 2**20
+_IMAGES_HASHED_IF_LARGE = 2048
 _BYTES_GATHERED_AT_ONCE = 16 * 2**20
 
 
@@ -46,6 +46,8 @@ class ArrayDataset(Dataset):
                 raise FmengineError(f"{shards[0].file} and {shard.file} hold images of two sizes. Keep them apart.")
         self._ends = np.cumsum([shard.images.shape[0] for shard in shards])
         self._bytes_each = height * width * own_channels
+        if len(self) * self._bytes_each > _LARGE_BYTES:
+            self.threads = 4  # it may not be in memory yet, and a disk serves several page faults at once
         labels = [shard.labels for shard in shards if shard.labels is not None]
         super().__init__(
             (channels or own_channels, image_size or height, image_size or width),
@@ -68,8 +70,8 @@ class ArrayDataset(Dataset):
         return [str(shard.file) for shard in self._shards]
 
     def _content(self) -> Iterator[bytes]:
-        whole = len(self) * self._bytes_each <= _MOST_BYTES_HASHED_WHOLE
-        for images in self._gather_pieces(spread(len(self), len(self) if whole else _IMAGES_HASHED_OTHERWISE)):
+        whole = len(self) * self._bytes_each <= _LARGE_BYTES
+        for images in self._gather_pieces(spread(len(self), len(self) if whole else _IMAGES_HASHED_IF_LARGE)):
             yield images.tobytes()
 
     def _gather_pieces(self, positions: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,5 +1,6 @@
 """CIFAR and downsampled ImageNet as their authors publish them: batches of rows, each three colour planes."""
 
+import logging
 import math
 import re
 import tarfile
@@ -15,14 +16,23 @@ from fmengine.data.npy import StoredArray, npz_keys, open_npz
 from fmengine.data.splits import SplitChoice, parse_split
 from fmengine.errors import FmengineError
 
-_CIFAR10 = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
-_CIFAR100 = re.compile(r"train|test")
-_IMAGENET = re.compile(r"(train_data_batch_\d+|val_data)(\.npz)?")
+log = logging.getLogger(__name__)
+
+_CIFAR10 = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+_CIFAR = (*_CIFAR10, *(f"{name}.bin" for name in _CIFAR10), "train", "test")  # the last two are CIFAR-100's
+_IMAGENET_PICKLES = (*(f"train_data_batch_{number}" for number in range(1, 11)), "val_data")
+_IMAGENET = (*_IMAGENET_PICKLES, *(f"{name}.npz" for name in _IMAGENET_PICKLES))
 _MOST_OTHER_MEMBERS = 32  # an archive of photographs is turned down without reading to its end
 
 
 def is_batch_file(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in (_CIFAR10, _CIFAR100, _IMAGENET))
+    return name in _CIFAR + _IMAGENET
+
+
+def find_batch_files(folder: Path) -> list[Path]:
+    """Files called just train or test are as often lists of image names, so CIFAR-100's need its `meta` too."""
+    names = [name for name in _CIFAR + _IMAGENET if name not in ("train", "test") or (folder / "meta").is_file()]
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def read_batch_files(files: Sequence[Path], choice: SplitChoice) -> list[Shard]:
@@ -47,26 +57,26 @@ def read_archive(file: Path, choice: SplitChoice) -> list[Shard]:
         for member in archive:
             name = PurePosixPath(member.name).name
             stream = archive.extractfile(member) if member.isfile() else None
-            if stream and (_CIFAR10.fullmatch(name) or _CIFAR100.fullmatch(name)):
+            if stream and name in _CIFAR:
                 shards[name] = _read_stream(file, name, stream)
             elif (others := others + 1) > _MOST_OTHER_MEMBERS:
                 shards.clear()
                 break
     if not shards:
-        raise FmengineError(f"{file} is not CIFAR's python or binary archive. Unpack it and give the folder.")
+        raise FmengineError(f"{file} is not CIFAR-10's python or binary archive. Unpack it and give the folder.")
     return [shards[name] for name in _choose(list(shards), choice, file)]
 
 
 def _choose(names: list[str], choice: SplitChoice, source: Path) -> list[str]:
-    """One split's batches in their numbers' order."""
+    """One split's batches, in their authors' order."""
     splits = {name: parse_split(name)[0] or "train" for name in names}
     chosen = choice.among(set(splits.values()), source)
-    names = sorted((name for name in names if splits[name] == chosen), key=lambda name: (len(name), name))
-    if len({Path(name).suffix for name in names}) > 1:
-        raise FmengineError(f"{source} holds the same batches in two formats. Keep each in a folder of its own.")
-    numbers = [int(match[0]) for name in names if (match := re.search(r"\d+", name))]
-    if len(numbers) > 1 and (missing := {*range(1, numbers[-1])} - {*numbers}):
-        raise FmengineError(f"{source} lacks batch {min(missing)}. Download or unpack the data set again.")
+    names = [name for name in _CIFAR + _IMAGENET if splits.get(name) == chosen]
+    if len({re.sub(r"\d+", "", name) for name in names}) > 1:
+        raise FmengineError(f"{source} holds batches of two kinds. Keep each kind in a folder of its own.")
+    published = 10 if names[0] in _IMAGENET else 5
+    if "_batch_" in names[0] and len(names) < published:
+        log.warning("Reading only %d of the %d published training batches from %s.", len(names), published, source)
     return names
 
 
@@ -84,7 +94,7 @@ def _shard(file: Path, name: str, arrays: dict[str, StoredArray]) -> Shard:
     side = math.isqrt(rows.shape[1] // 3) if rows and len(rows.shape) == 2 else 0
     if rows is None or labels is None or rows.shape[1:] != (3 * side * side,):
         raise FmengineError(f"{file}: {name} lacks the `data` rows and `labels` that a batch of that name has.")
-    if _IMAGENET.fullmatch(name):
+    if name in _IMAGENET:
         labels = StoredArray.of(labels.view().astype(np.int64) - 1)  # these count from 1
     shape = (rows.shape[0], 3, side, side)
     return Shard.checked(file, StoredArray(shape, rows.dtype, lambda: rows.view().reshape(shape)), labels)

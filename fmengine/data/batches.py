@@ -1,7 +1,7 @@
 """The two ways to read a data set: shuffled without end for training, or given samples in order."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ from fmengine import rng
 from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.dataset import Dataset, Reader
 from fmengine.data.order import SampleOrder
-from fmengine.data.prefetch import Prefetcher, upload
+from fmengine.data.prefetch import Prefetcher, put_rows, upload
 from fmengine.data.skips import SkipRate
 from fmengine.errors import FmengineError
 
@@ -51,10 +51,11 @@ def training_batches(
             "Change train.batch_size or train.micro_batch_size."
         )
     device = _resolve(device)
+    load: Callable[[int, np.ndarray], Batch]
     if isinstance(dataset, Checkerboard):
         load = partial(_draw_points, seed, device)
     else:
-        load = partial(_TrainingLoader(dataset, SampleOrder(len(dataset), batch_size, seed), flip, device).load)
+        load = _TrainingLoader(dataset, SampleOrder(len(dataset), batch_size, seed), flip, device).load
     jobs = (
         partial(load, step, np.arange(first, first + micro_batch))
         for step in itertools.count(start_step)
@@ -104,11 +105,12 @@ class _TrainingLoader:
         attempt = 0
         while len(holes):
             positions[holes] = self._order.substitutes(step, indices[holes], attempt)
-            x[upload(holes, self._device)], readable = self._read(positions[holes])
+            substitutes, readable = self._read(positions[holes])
+            put_rows(x, holes, substitutes)
             holes, attempt = holes[~readable], attempt + 1
         if self._flip:
-            flipped = upload(np.flatnonzero(self._order.flips(step, indices)), self._device)
-            x.index_copy_(0, flipped, x.index_select(0, flipped).flip(2))
+            flipped = np.flatnonzero(self._order.flips(step, indices))
+            put_rows(x, flipped, x.index_select(0, upload(flipped, self._device)).flip(2))
         return Batch(x, _labels(self._dataset, positions, self._device), upload(indices, self._device), step, skipped)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmengine.data.decode import Jpeg
+from fmengine.data.jpeg import Jpeg
 from fmengine.data.resize import centre_square, fit
 from fmengine.errors import FmengineError
 

@@ -1,17 +1,16 @@
 """One image file as a viewer shows it: upright, 8 bits, and on white where it is transparent.
 
-Plain JPEGs are passed on undecoded, for DALI. Pillow takes the rest, and has the last word on what is unreadable,
-so that the verdict on a file is the same with a GPU and without.
+Pillow takes all but plain JPEGs, which go to DALI. It also has the last word on what is unreadable, so that the
+verdict on a file is the same with a GPU and without.
 """
 
+import contextlib
 import io
 import os
-import re
 import stat
-from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from fmengine.errors import FmengineError
 
@@ -21,10 +20,7 @@ UNSUPPORTED_SUFFIXES = frozenset(".heic .heif .jxl .exr .psd .svg .dng .cr2 .cr3
 """Images too, so they are named and counted rather than passed over."""
 
 # Not Pillow's whole list: it would hand a PostScript file named .jpg to Ghostscript to run.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM")
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_PLAIN_SEGMENTS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)])
-_END_OF_IMAGE = 0xD9
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "PPM", "AVIF")
 # By EXIF orientation. ImageOps.exif_transpose also rewrites the EXIF, which fails on many cameras' files.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,12 +35,6 @@ _TRANSPOSES = {
 
 class Unreadable(Exception):
     """The fault is the file's own, so every rank and every later run will find it too."""
-
-
-class Jpeg(NamedTuple):
-    data: bytes
-    width: int
-    height: int
 
 
 def read_file(path: str, most_bytes: int = -1) -> bytes:
@@ -86,51 +76,26 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode != "P" and Image.getmodebase(image.mode) == "L"
 
 
-def is_plain_jpeg(image: Image.Image, data: bytes) -> bool:
-    """Whole, upright, Huffman-coded, and grey or YCbCr: what all JPEG decoders agree on."""
-    return (
-        image.format in ("JPEG", "MPO")
-        and (image.mode == "L" or (image.mode == "RGB" and _is_ycbcr(image)))
-        and _orientation(image) == 1
-        and _is_whole(data)
-    )
-
-
 def decode(image: Image.Image) -> np.ndarray:
     """uint8 HWC, grey or RGB. Of an animation or a document, the first frame."""
     try:
         image.load()  # first, since it turns a TIFF upright by itself, and a PNG may keep its EXIF at the end
-        if transpose := _TRANSPOSES.get(_orientation(image)):
-            image = image.transpose(transpose)
-        return np.atleast_3d(np.array(_on_white(_to_8_bits(image))))
+        if (turn := orientation(image)) != 1:
+            image = image.transpose(_TRANSPOSES[turn])
+        return np.atleast_3d(np.array(_on_white(_from_inks(_to_8_bits(image)))))
     except (Unreadable, MemoryError):
         raise
     except Exception as error:
         raise Unreadable(str(error)) from None
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
     """A viewer shows a picture with damaged EXIF as it is stored."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:
         return 1
     return value if value in _TRANSPOSES else 1
-
-
-def _is_ycbcr(image: Image.Image) -> bool:
-    return image.info.get("adobe_transform", 1 if "jfif" in image.info or "exif" in image.info else 0) == 1
-
-
-def _is_whole(data: bytes) -> bool:
-    """Whether known segments lead to the end marker. Decoders differ on the rest: some paint the gap grey."""
-    position = 2
-    while marker := _MARKER.search(data, position):
-        code, position = marker[0][1], marker.end()
-        if code not in _PLAIN_SEGMENTS:
-            return code == _END_OF_IMAGE
-        position += int.from_bytes(data[position : position + 2], "big")
-    return False
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -146,6 +111,15 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
+
+
+def _from_inks(image: Image.Image) -> Image.Image:
+    """CMYK through its own profile, where it has a usable one: the plain formula is far too saturated."""
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with contextlib.suppress(ImageCms.PyCMSError):
+            screen = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+    return image
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from fmengine.data import dali
 from fmengine.data.dataset import Dataset, Reader, Samples, spread
-from fmengine.data.decode import Jpeg, Unreadable, decode, is_grey, is_plain_jpeg, open_image, read_file
+from fmengine.data.decode import Unreadable, decode, is_grey, open_image, read_file
+from fmengine.data.jpeg import Jpeg, plain_jpeg
 from fmengine.data.listing import canonical, classes
-from fmengine.data.prefetch import upload
+from fmengine.data.prefetch import put_rows, upload
 from fmengine.data.resize import fit
 from fmengine.data.skips import record_skip
 from fmengine.errors import FmengineError
@@ -29,7 +30,7 @@ _REFUSALS_BEFORE_BLAMING_DALI = 16
 class FolderDataset(Dataset):
     def __init__(self, root: Path, names: tuple[str, ...], image_size: int | None, channels: int | None) -> None:
         self._root, self._names = str(root.absolute()), names
-        self.threads = min(max(len(os.sched_getaffinity(0)), 2), 16)
+        self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         super().__init__((channels or 3, image_size or 0, image_size or 0), *classes(names))
         if image_size is None:
             own_channels, side = self._shared_shape()
@@ -101,7 +102,7 @@ class _FolderReader:
         x = torch.empty((len(positions), height, width, channels), dtype=torch.uint8, device=self._device)
         readable = np.zeros(len(positions), bool)
         for rows, images in self._decode(dict(enumerate(positions.tolist()))):
-            x.index_copy_(0, upload(np.array(rows), self._device), images)
+            put_rows(x, np.array(rows), images)
             readable[rows] = True
         return Samples(x, readable)
 
@@ -128,10 +129,9 @@ class _FolderReader:
         """A JPEG for DALI, or a finished image [1, H, W, C], or None if the file is unreadable."""
         try:
             data = read_file(self._dataset.path(position))
-            image = open_image(data)
-            if self._jpegs is not None and position not in self._refused_by_dali and is_plain_jpeg(image, data):
-                return Jpeg(data, *image.size)
-            return fit(decode(image)[None], self._dataset.sample_shape)
+            if self._jpegs is not None and position not in self._refused_by_dali and (jpeg := plain_jpeg(data)):
+                return jpeg
+            return fit(decode(open_image(data))[None], self._dataset.sample_shape)
         except Unreadable as reason:
             self._dataset.skip(position, reason)
             return None

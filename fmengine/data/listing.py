@@ -4,6 +4,7 @@ Listing reads directories and never a file's own metadata. That is quick enough 
 no cache to go stale.
 """
 
+import logging
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from fmengine.data.decode import SUFFIXES, UNSUPPORTED_SUFFIXES
-from fmengine.data.splits import rival_splits
+from fmengine.data.splits import parse_split, rival_splits
 from fmengine.errors import FmengineError
+
+log = logging.getLogger(__name__)
 
 _LISTED = SUFFIXES | UNSUPPORTED_SUFFIXES
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
@@ -58,10 +61,21 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]) -> It
             filled.append(name)
             yield first
             yield from below
-    if rivals := rival_splits(filled):
+    _refuse_mixed_splits(folder, filled, has_files=bool(files))
+
+
+def _refuse_mixed_splits(folder: str, subfolders: list[str], has_files: bool) -> None:
+    if rivals := rival_splits(subfolders):
         raise FmengineError(
             f"{folder} holds the splits {' and '.join(rivals)}, which must not be mixed. "
             f"Give one of them, such as {os.path.join(folder, rivals[0])}."
+        )
+    # A folder called train may well be a class of vehicles, but not one called val or test.
+    held_out = [name for name in subfolders if parse_split(name) in (("val", ""), ("test", ""))]
+    if held_out and (has_files or len(subfolders) > 1):
+        raise FmengineError(
+            f"{os.path.join(folder, held_out[0])} looks like held-out data, and would be mixed with the images "
+            "beside it. Move it out, or rename it if it is a class."
         )
 
 
@@ -77,6 +91,8 @@ def _scan(folder: str) -> tuple[list[str], list[str]]:
                 files.append(name)
             elif entry.is_dir():
                 subfolders.append(name)
+            elif entry.is_symlink() and not os.path.exists(entry.path):
+                log.warning("Skipping %r: the link leads nowhere", entry.path)
     return sorted(files, key=_sort_key), sorted(subfolders, key=_sort_key)
 
 

@@ -19,6 +19,13 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def put_rows(x: Tensor, rows: np.ndarray, values: Tensor) -> None:
+    if x.is_cuda:
+        x.index_copy_(0, upload(rows, x.device), values)
+    else:
+        x.numpy()[rows] = values.numpy()  # whole rows at a time, where torch would copy byte by byte
+
+
 class Prefetcher(Generic[T]):
     """The results of `jobs`: objects whose attributes include tensors. An error surfaces in its job's turn."""
 

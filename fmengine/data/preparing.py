@@ -90,6 +90,10 @@ def _prepare(dataset: Dataset, out: Path, overwrite: bool, progress: Progress | 
         return Prepared(out, finished, already_done=True)
     if unfinished and _same_job(unfinished, manifest):
         manifest = unfinished
+    elif unfinished and not overwrite:
+        raise FmengineError(
+            f"{out} holds an unfinished set of another size, or its source has changed. Pass --overwrite to start anew."
+        )
     else:
         if [*out.iterdir()] != [_scratch(out)]:
             refuse_existing(out, overwrite)
@@ -164,8 +168,9 @@ def _publish(dataset: Dataset, out: Path, manifest: Manifest) -> None:
 
 def _readable_positions(dataset: Dataset, manifest: Manifest) -> np.ndarray:
     """Row k of the images is the k-th of these, as far as the rows go."""
-    positions = np.arange(len(dataset))
-    return positions[[dataset.name(i) not in manifest.skipped for i in positions]] if manifest.skipped else positions
+    if not manifest.skipped:
+        return np.arange(len(dataset))
+    return np.flatnonzero([str(dataset.name(position)) not in manifest.skipped for position in range(len(dataset))])
 
 
 def _decoders(dataset: Dataset, on_gpu: bool) -> list[str]:

@@ -21,7 +21,8 @@ def fit(images: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         images = images[:, top : top + side, left : left + side]
     if list(images.shape[1:3]) != size:
         # On uint8 this is Pillow's filter in SIMD: several times faster than Pillow's or DALI's on a CPU.
-        planes = torch.from_numpy(np.ascontiguousarray(images)).permute(0, 3, 1, 2)
+        # Flattening restores the strides by which torch knows channels-last, even for a batch of one.
+        planes = torch.from_numpy(images.ravel()).view(images.shape).permute(0, 3, 1, 2)
         images = F.interpolate(planes, size, mode="bicubic", antialias=True).permute(0, 2, 3, 1).numpy()
     if images.shape[3] != channels:
         images = images.repeat(3, axis=3) if channels == 3 else _luma(images)

@@ -10,7 +10,7 @@ from pathlib import Path
 from fmengine.config import DataConfig
 from fmengine.data.array_files import IMAGES, read_npy, read_npz
 from fmengine.data.arrays import ArrayDataset, Shard
-from fmengine.data.batch_files import is_batch_file, read_archive, read_batch_files
+from fmengine.data.batch_files import find_batch_files, is_batch_file, read_archive, read_batch_files
 from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.dataset import Dataset
 from fmengine.data.folder import FolderDataset
@@ -84,17 +84,13 @@ def _open_folder(folder: Path, choice: SplitChoice, image_size: int | None, chan
         raise FmengineError(f"{folder} is an unfinished prepared set. Run the same `fmengine prepare` again.")
     if (folder / IMAGES).is_file():
         return ArrayDataset([read_npy(folder / IMAGES, choice)], image_size, channels)
+    if batches := find_batch_files(folder):
+        return ArrayDataset(read_batch_files(batches, choice), image_size, channels)
     if names := list_images(folder):
         if choice.named:
             raise FmengineError(f"An image folder takes no :{choice.named}. Give the split's own folder.")
         return FolderDataset(folder, names, image_size, channels)
-    return ArrayDataset(_read_folder_of_arrays(folder, choice), image_size, channels)
-
-
-def _read_folder_of_arrays(folder: Path, choice: SplitChoice) -> list[Shard]:
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    if batches := [entry for entry in entries if is_batch_file(entry.name) and entry.is_file()]:
-        return read_batch_files(batches, choice)
     inside = [entry for entry in entries if entry.is_dir() or entry.name.endswith((".npy", ".npz", *_ARCHIVES))]
     cure = f"Give one data set in it, such as {inside[0]}" if inside else "Give a folder of JPEG, PNG or WebP files"
     raise FmengineError(f"{folder} holds no images. {cure}.")
