@@ -2,6 +2,8 @@
 
 from fmengine.models.build import build_network
 from fmengine.models.mlp import MLP
+from fmengine.models.preflight import check_kernels
+from fmengine.models.torchcfm_weights import load_torchcfm
 from fmengine.models.unet import UNet
 
-__all__ = ["MLP", "UNet", "build_network"]
+__all__ = ["MLP", "UNet", "build_network", "check_kernels", "load_torchcfm"]

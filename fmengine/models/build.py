@@ -1,6 +1,7 @@
 """From a config to its network."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fmengine.config import Config
 from fmengine.models.layers import Kernels
@@ -14,3 +15,16 @@ def build_network(config: Config) -> nn.Module:
         return MLP(config.sample_shape[0], config.model.channels, config.model.blocks)
     kernels = Kernels(backend=config.kernels, fp8=config.precision == "fp8")
     return UNet(config.model, config.data.channels, config.data.image_size, kernels)
+
+
+def meta_network(config: Config, dtype: torch.dtype) -> nn.Module:
+    """The network as a GPU would run it, with shapes and no values."""
+    on_gpu = config.model_copy(update={"kernels": "triton"}) if config.kernels == "auto" else config
+    with torch.device("meta"):
+        return build_network(on_gpu).to(dtype)
+
+
+def meta_inputs(config: Config, batch: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """x, t and cond for `meta_network`."""
+    x, side = torch.empty(batch, *config.sample_shape, device="meta"), config.model.low_resolution_size
+    return x, x.new_empty(batch), x.new_empty(*x.shape[:2], side, side) if side else None

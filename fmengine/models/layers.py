@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fmkernels
-from fmkernels import Normed
+from fmkernels import Normed, fp8_conv
 
 # Tensor cores read channels 16 bytes at a time. Given 3 of them, cuDNN would copy the tensor to pad it.
 CHANNEL_MULTIPLE = 8
@@ -25,6 +25,10 @@ class Kernels:
 
     backend: str = "auto"
     fp8: bool = False
+
+    def for_conv(self, inputs: int, outputs: int) -> "Kernels":
+        """The same, without FP8 where that kernel cannot run the convolution."""
+        return Kernels(self.backend, self.fp8 and fp8_conv.supports(inputs, outputs))
 
 
 class Sum(NamedTuple):
@@ -46,12 +50,12 @@ def sinusoid(t: Tensor, features: int) -> Tensor:
 class Norm(nn.Module):
     """GroupNorm of a `Sum`. Its options are those of `fmkernels.fused_norm`."""
 
-    def __init__(self, channels: int, groups: int, kernels: Kernels, **options: Any) -> None:
+    def __init__(self, channels: int, groups: int, backend: str, **options: Any) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
         self.groups = groups
-        self.options = {"backend": kernels.backend, **options}
+        self.options = {"backend": backend, **options}
 
     def forward(
         self, h: Sum, skip: Tensor | None = None, scale: Tensor | None = None, shift: Tensor | None = None
@@ -62,13 +66,10 @@ class Norm(nn.Module):
         )  # fmt: skip
 
 
-class Projection(nn.Module):
-    """A 1×1 convolution, run as a matmul, and the base of the other convolutions.
+class Convolution(nn.Module):
+    """Weights stored [outputs, *window, inputs]: channels-last for cuDNN, yet contiguous, as DeepSpeed needs."""
 
-    Weights are stored [outputs, ..., inputs]: channels-last for cuDNN, yet contiguous, as DeepSpeed needs.
-    """
-
-    window: tuple[int, ...] = ()
+    window: tuple[int, ...] = (3, 3)
 
     def __init__(self, inputs: int, outputs: int, zero: bool = False) -> None:
         super().__init__()
@@ -79,42 +80,53 @@ class Projection(nn.Module):
             nn.init.uniform_(self.weight, -bound, bound)
             nn.init.uniform_(self.bias, -bound, bound)
 
-    def forward(self, x: Tensor) -> Sum:
-        return self.with_bias(F.linear(x.permute(0, 2, 3, 1), self.weight).permute(0, 3, 1, 2))
-
     def with_bias(self, x: Tensor) -> Sum:
         # ZeRO 3, which marks its parameters with ds_id, frees one as soon as its module returns.
         return Sum(x, self.bias.clone() if hasattr(self.bias, "ds_id") else self.bias)
 
 
-class Conv(Projection):
-    """A 3×3 convolution."""
+class Projection(Convolution):
+    """A 1×1 convolution, run as a matmul."""
 
-    window = (3, 3)
+    window = ()
 
-    def forward(self, x: Tensor, quantised: Tensor | None = None) -> Sum:
-        return self.with_bias(F.conv2d(x, self.weight.permute(0, 3, 1, 2), padding=1))
+    def forward(self, x: Tensor) -> Sum:
+        return self.with_bias(F.linear(x.permute(0, 2, 3, 1), self.weight).permute(0, 3, 1, 2))
 
 
-class UpConv(Conv):
+class Conv(Convolution):
+    """A 3×3 convolution of a norm's output."""
+
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels, zero: bool = False) -> None:
+        super().__init__(inputs, outputs, zero)
+        self.kernels = kernels
+
+    def forward(self, normed: Normed) -> Sum:
+        weight = self.weight.permute(0, 3, 1, 2)
+        if self.kernels.fp8:
+            return self.with_bias(fmkernels.fp8_conv3x3(normed.out, weight, normed.quantised, self.kernels.backend))
+        return self.with_bias(F.conv2d(normed.out, weight, padding=1))
+
+
+class UpConv(Convolution):
     """Nearest 2× enlargement then a 3×3 convolution, run as one transposed 4×4 convolution at 4/9 of the FLOPs.
 
     Along each axis, taps (a, b, c) that fall on the same source pixel add up to (c, b + c, a + b, a).
     """
 
-    def forward(self, x: Tensor, quantised: Tensor | None = None) -> Sum:
+    def forward(self, normed: Normed) -> Sum:
         outputs, _, _, inputs = self.weight.shape
         axis = self.weight.new_ones(4, 3).tril().triu(-1).flip(1)
         fold = torch.kron(axis, axis).expand(inputs, 16, 9)
-        weight = torch.bmm(fold, self.weight.permute(3, 1, 2, 0).reshape(inputs, 9, outputs))
+        weight = torch.bmm(fold, self.weight.permute(3, 1, 2, 0).contiguous().view(inputs, 9, outputs))
         weight = weight.view(inputs, 4, 4, outputs).permute(0, 3, 1, 2)
-        return self.with_bias(F.conv_transpose2d(x, weight, stride=2, padding=1))
+        return self.with_bias(F.conv_transpose2d(normed.out, weight, stride=2, padding=1))
 
 
-class Stem(Conv):
+class Stem(Convolution):
     """The first convolution, of float images in any layout, taken side by side."""
 
-    def forward(self, *images: Tensor) -> Sum:  # type: ignore[override]
+    def forward(self, *images: Tensor) -> Sum:
         weight = F.pad(self.weight, (0, _padding(self.weight.shape[3], self.weight)))
         batch, channels, height, width = images[0].shape
         packed = weight.new_zeros(batch, height, width, weight.shape[3])
@@ -123,10 +135,10 @@ class Stem(Conv):
         return self.with_bias(F.conv2d(packed.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1))
 
 
-class Head(Conv):
+class Head(Convolution):
     """The last convolution. It gives a contiguous image in at least float32."""
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Tensor:
         channels = self.weight.shape[0]
         weight = F.pad(self.weight, (0, 0, 0, 0, 0, 0, 0, _padding(channels, self.weight)))
         out = F.conv2d(x, weight.permute(0, 3, 1, 2), padding=1)

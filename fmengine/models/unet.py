@@ -1,6 +1,7 @@
 """The U-Net of Dhariwal and Nichol (ADM), with scale-shift conditioning and residual resampling."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,17 +24,18 @@ class ResBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, role: Role, groups: int, kernels: Kernels) -> None:
         super().__init__()
         self.outputs, self.role = outputs, role
-        self.norm1 = Norm(inputs, groups, kernels, activation="silu", pool=role == "down", keep_input=True)
-        self.conv1 = UpConv(inputs, outputs) if role == "up" else Conv(inputs, outputs)
-        self.norm2 = Norm(outputs, groups, kernels, activation="silu")
-        self.conv2 = Conv(outputs, outputs, zero=True)
+        first, second = kernels.for_conv(inputs, outputs), kernels.for_conv(outputs, outputs)
+        norm = partial(Norm, groups=groups, backend=kernels.backend, activation="silu")
+        self.norm1 = norm(inputs, pool=role == "down", keep_input=True, quantise=first.fp8 and role != "up")
+        self.conv1 = UpConv(inputs, outputs) if role == "up" else Conv(inputs, outputs, first)
+        self.norm2 = norm(outputs, quantise=second.fp8)
+        self.conv2 = Conv(outputs, outputs, second, zero=True)
         self.shortcut = Projection(inputs, outputs) if inputs != outputs else None
 
     def forward(self, h: Sum, scale: Tensor, shift: Tensor, skip: Tensor | None) -> tuple[Sum, Tensor]:
         """The block's output, and its input added up."""
         first = self.norm1(h, skip=skip)
-        second = self.norm2(self.conv1(first.out, first.quantised), scale=scale, shift=shift)
-        h = self.conv2(second.out, second.quantised)
+        h = self.conv2(self.norm2(self.conv1(first), scale=scale, shift=shift))
         if self.shortcut is None:
             return Sum(h.x, h.bias, first.shortcut), first.fork
         shortcut = self.shortcut(first.shortcut)
@@ -46,7 +48,7 @@ class AttentionBlock(nn.Module):
     def __init__(self, channels: int, head_channels: int, groups: int, kernels: Kernels) -> None:
         super().__init__()
         self.heads, self.backend = channels // head_channels, kernels.backend
-        self.norm = Norm(channels, groups, kernels, keep_input=True)
+        self.norm = Norm(channels, groups, kernels.backend, keep_input=True)
         self.qkv = nn.Linear(channels, 3 * channels)
         self.projection = Projection(channels, channels, zero=True)
 
@@ -106,7 +108,7 @@ class UNet(nn.Module):
         self.modulation = nn.Linear(features, sum(self.modulation_widths))
         self.stem = Stem(2 * channels if model.low_resolution_size else channels, width)
         self.blocks = blocks
-        self.norm = Norm(width, model.groups, kernels, activation="silu")
+        self.norm = Norm(width, model.groups, kernels.backend, activation="silu")
         self.head = Head(width, channels, zero=True)
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
@@ -137,10 +139,13 @@ class UNet(nn.Module):
             )
         return F.silu(embedding)
 
-    def _run(self, block: nn.Module, *inputs: Any) -> Any:
-        if self.model.activation_checkpointing and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
-        return block(*inputs)
+    def _run(self, block: nn.Module, h: Sum, *rest: Tensor | None) -> Any:
+        if not (self.model.activation_checkpointing and torch.is_grad_enabled()):
+            return block(h, *rest)
+        # Flattened, since checkpoint saves, and shows to saved-tensor hooks, only top-level tensors.
+        return checkpoint(
+            lambda *flat: block(Sum(*flat[:3]), *flat[3:]), *h, *rest, use_reentrant=False, preserve_rng_state=False
+        )
 
     def _check(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
         """Shapes only: reading a value would stall the device."""

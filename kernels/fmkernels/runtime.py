@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import triton
 from torch import Tensor
+from torch.autograd import forward_ad
 
-Backend = Literal["auto", "triton", "reference"]
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -48,7 +48,11 @@ def define_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]],
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            return op(*args, **kwargs) if torch.compiler.is_compiling() else function(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            if forward_ad._current_level >= 0:  # torch.compile inlines the Function, and its refusal is lost
+                raise ValueError("the Triton kernels have no forward-mode derivative; use backend='reference'")
+            return op(*args, **kwargs)
 
         return call
 

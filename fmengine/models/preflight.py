@@ -1,0 +1,139 @@
+"""Before a job starts: the Triton kernels against their references, on every shape of the job's network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fmkernels
+from fmengine.config import Config
+from fmengine.errors import FmengineError
+from fmengine.models.build import meta_inputs, meta_network
+from fmengine.models.layers import Conv, Norm
+from fmengine.models.unet import AttentionBlock
+from fmkernels.runtime import record_launches, use_triton
+
+# Relative, in norm: a few roundings of each format. A wrong kernel is off by tens of percent.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2.5e-2}
+FP8_TOLERANCE = 5e-2
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. `op(backend=, **tensors)` gives its outputs."""
+
+    op: Callable[..., tuple[Tensor, ...]]
+    shapes: dict[str, tuple[int, ...]]
+    fp8: bool = False
+
+
+def check_kernels(config: Config, device: torch.device | str, dtype: torch.dtype) -> None:
+    """Raise FmengineError, naming the kernel, if one fails or disagrees. Does nothing where none would run."""
+    device = torch.device(device)
+    if config.model.kind != "unet":
+        return
+    try:
+        if not use_triton(config.kernels, torch.empty(0, device=device, dtype=dtype)):
+            return
+    except ValueError as error:
+        raise FmengineError(f"kernels=triton cannot run here: {error}.") from None
+    with torch.inference_mode(False), torch.enable_grad():
+        # A second sample checks the offsets between samples, which the interpreter is too slow for.
+        for call in list_calls(config, batch=2 if device.type == "cuda" else 1):
+            _compare(call, config.kernels, device, dtype)
+
+
+def list_calls(config: Config, batch: int) -> list[Call]:
+    """The network's distinct calls of our ops, seen in a forward pass on the meta device."""
+    calls: dict[str, Call] = {}
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if call := _describe(module, *args, **kwargs):
+            calls[repr(call)] = call
+
+    network = meta_network(config, torch.float32)
+    for module in network.modules():
+        module.register_forward_pre_hook(note, with_kwargs=True)
+    with torch.no_grad():
+        network(*meta_inputs(config, batch))
+    return list(calls.values())
+
+
+def _describe(module: nn.Module, h: Any, *_: Any, **tensors: Tensor | None) -> Call | None:
+    if isinstance(module, Norm):
+        tensors |= {"x": h.x, "x_bias": h.bias, "residual": h.residual, "weight": module.weight, "bias": module.bias}
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if tensor is not None}
+        return Call(
+            partial(_norm, groups=module.groups, **module.options), shapes, module.options.get("quantise", False)
+        )
+    if isinstance(module, AttentionBlock):
+        batch, channels, height, width = h.x.shape
+        return Call(partial(_attention, heads=module.heads), {"qkv": (batch, height * width, 3 * channels)})
+    if isinstance(module, Conv) and module.kernels.fp8:
+        return Call(
+            _fp8_conv, {"x": tuple(h.out.shape), "weight": tuple(module.weight.permute(0, 3, 1, 2).shape)}, True
+        )
+    return None
+
+
+def _norm(**arguments: Any) -> tuple[Tensor, ...]:
+    out, shortcut, fork, quantised = fmkernels.fused_norm(**arguments)
+    if quantised is not None:
+        out = out.clone()
+        out.detach().copy_(quantised)  # the values of one with the gradient of the other
+    return (out,) if shortcut is None or fork is None else (out, shortcut, fork)
+
+
+def _attention(**arguments: Any) -> tuple[Tensor, ...]:
+    return (fmkernels.packed_attention(**arguments),)
+
+
+def _fp8_conv(**arguments: Any) -> tuple[Tensor, ...]:
+    return (fmkernels.fp8_conv3x3(**arguments),)
+
+
+def _compare(call: Call, backend: str, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+        return torch.empty(shape, device=device, dtype=dtype, memory_format=layout).normal_(generator=generator)
+
+    inputs = {name: draw(shape).requires_grad_() for name, shape in call.shapes.items()}
+    wide = {name: tensor.detach().float().requires_grad_() for name, tensor in inputs.items()}
+    expected = call.op(backend="reference", **wide)
+    seeds = [draw(tuple(out.shape)) for out in expected]
+    expected_gradients = torch.autograd.grad(expected, [*wide.values()], [seed.float() for seed in seeds])
+
+    tolerance = FP8_TOLERANCE if call.fp8 else TOLERANCE[dtype]
+    outputs = _checked(lambda: call.op(backend=backend, **inputs), expected, call, tolerance)
+    _checked(lambda: torch.autograd.grad(outputs, [*inputs.values()], seeds), expected_gradients, call, tolerance)
+
+
+def _checked(
+    run: Callable[[], tuple[Tensor, ...]], expected: tuple[Tensor, ...], call: Call, tolerance: float
+) -> tuple[Tensor, ...]:
+    with record_launches() as launches:
+        try:
+            actual = run()
+            error = torch.stack([*map(_relative_error, actual, expected)]).max().item()
+        except Exception as failure:  # Triton's compiler and CUDA raise many kinds
+            problem = f"failed ({failure})"
+        else:
+            if error <= tolerance:
+                return actual
+            problem = f"is off by {error:.2g} from its reference, where {tolerance:g} is allowed,"
+    names = " + ".join(launch.name for launch in launches) or "launch"
+    raise FmengineError(
+        f"The kernel {names} {problem} on inputs {call.shapes}. Set kernels=reference to run without Triton."
+    )
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    # Inputs have unit size, so a result far below that is a sum that cancels, such as a bias's gradient before a norm.
+    return (actual.detach().float() - expected.detach()).norm() / expected.detach().norm().clamp(
+        min=expected.numel() ** 0.5
+    )

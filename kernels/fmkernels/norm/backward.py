@@ -1,0 +1,214 @@
+"""The norm's backward kernels.
+
+With unit = (input − centre)·rstd and dz the gradient before the activation,
+
+    d_input = rstd·(gain·dz − mean(gain·dz) − unit·mean(gain·dz·unit)) + d_shortcut + d_fork,
+
+the means being over a group. Its first `x_channels` go to `dx_ptr` and the rest to `d_skip_ptr`. If `out_pixels` is a
+quarter of `pixels`, the output and the shortcut were pooled.
+
+With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split's Σdz, Σdz·unit and Σd_input. All the
+parameters' gradients follow from those, in a fixed order and with no atomics.
+"""
+
+import triton
+import triton.language as tl
+
+from fmkernels.norm.tiles import (
+    aligned,
+    last_program_first,
+    load_partials,
+    load_tile,
+    load_vector,
+    locate,
+    source_rows,
+    split_range,
+    store_partials,
+    store_tile,
+    to_channels,
+    to_groups,
+)
+from fmkernels.norm.tiling import SIZES
+
+_UNSPECIALISED = [*SIZES, "out_pixels"]
+
+
+@triton.jit
+def _load_table(table_ptr, place, channels):
+    """centre, rstd, gain and offset, each [1, LANES]."""
+    pointers, mask = (table_ptr + place.sample * 4 * channels + place.channel)[None, :], place.live[None, :]
+    return (
+        tl.load(pointers, mask=mask, other=0.0),
+        tl.load(pointers + channels, mask=mask, other=0.0),
+        tl.load(pointers + 2 * channels, mask=mask, other=0.0),
+        tl.load(pointers + 3 * channels, mask=mask, other=0.0),
+    )
+
+
+@triton.jit
+def _load_gradient(ptr, sizes, place, rows, mask):
+    """The gradient of the output or the shortcut, taken back through the pooling if there was one."""
+    pixels, width, channels, out_pixels = sizes
+    source = source_rows(rows, width, pixels, out_pixels)
+    tile = load_tile(ptr, place.sample, source, out_pixels, place.channel, channels, mask)
+    return tile * tl.where(out_pixels == pixels, 1.0, 0.25)
+
+
+@triton.jit
+def _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask):
+    """unit and dz. Where masked, dz is zero and unit finite."""
+    pixels, _, channels, _ = sizes
+    centre, rstd, gain, offset = table
+    unit = (load_tile(input_ptr, place.sample, rows, pixels, place.channel, channels, mask) - centre) * rstd
+    dz = _load_gradient(d_out_ptr, sizes, place, rows, mask)
+    if silu:
+        z = unit * gain + offset
+        gate = tl.sigmoid(z)
+        dz *= gate * (1.0 + z * (1.0 - gate))
+    return unit, dz
+
+
+@triton.jit
+def _write_gradient(targets, forks, sizes, x_channels, place, rows, mask, gradient):
+    """Add what reached the input by other paths, and store. Gives d_input, with zeros where masked."""
+    dx_ptr, d_skip_ptr = targets
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork = forks
+    pixels, _, channels, _ = sizes
+    in_x = (place.channel < x_channels)[None, :]
+    if d_skip_ptr is not None:
+        gradient += _load_gradient(d_shortcut_ptr, sizes, place, rows, mask & has_shortcut)
+        gradient += load_tile(d_fork_ptr, place.sample, rows, pixels, place.channel, channels, mask & has_fork)
+        skip_channel = place.channel - x_channels
+        store_tile(d_skip_ptr, place.sample, rows, pixels, skip_channel, channels - x_channels, mask & ~in_x, gradient)
+    store_tile(dx_ptr, place.sample, rows, pixels, place.channel, x_channels, mask & in_x, gradient)
+    return tl.where(mask, gradient, 0.0)
+
+
+@triton.jit
+def _store_sum(sums_ptr, which: tl.constexpr, place, splits, channels, sums):
+    row = (place.sample * splits + place.split) * 3 + which
+    tl.store(sums_ptr + row * channels + place.channel, sums, mask=place.live)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def norm_backward(
+    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
+    pixels, width, channels, x_channels, group_width, slab, splits,
+    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
+):  # fmt: skip
+    """The single pass: the whole slab stays in registers. It never follows a pooling."""
+    channels, x_channels = aligned(channels, ALIGN), aligned(x_channels, ALIGN)
+    place = locate(tl.program_id(0), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
+    rows = tl.arange(0, ROWS)
+    mask = (rows < pixels)[:, None] & place.live[None, :]
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, pixels)
+    unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
+
+    _, rstd, gain, _ = table
+    dz_sum, product_sum = tl.sum(dz, 0), tl.sum(dz * unit, 0)
+    share = tl.sum(gain, 0) / (pixels * group_width)
+    level = to_channels(to_groups(share * dz_sum, place), place)[None, :]
+    slope = to_channels(to_groups(share * product_sum, place), place)[None, :]
+    forks, gradient = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork), rstd * (gain * dz - level - unit * slope)
+    gradient = _write_gradient((dx_ptr, d_skip_ptr), forks, sizes, x_channels, place, rows, mask, gradient)
+    if keep_sums:
+        _store_sum(sums_ptr, 0, place, splits, channels, dz_sum)
+        _store_sum(sums_ptr, 1, place, splits, channels, product_sum)
+        _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient, 0))
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def norm_backward_sums(
+    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
+    partials_ptr,  # gets this split's share of each group's two means
+    pixels, width, channels, x_channels, group_width, slab, splits,
+    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
+):  # fmt: skip
+    channels = aligned(channels, ALIGN)
+    place = locate(tl.program_id(0), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, out_pixels)
+    start, stop = split_range(place.split, splits, pixels)
+    dz_sums, product_sums = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
+    for row in range(start, stop, ROWS):
+        rows = row + tl.arange(0, ROWS)
+        mask = (rows < stop)[:, None] & place.live[None, :]
+        unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
+        dz_sums += dz
+        product_sums += dz * unit
+
+    _, _, gain, _ = table
+    dz_sum, product_sum = tl.sum(dz_sums, 0), tl.sum(product_sums, 0)
+    share = tl.sum(gain, 0) / (pixels * group_width)
+    level, slope = to_groups(share * dz_sum, place), to_groups(share * product_sum, place)
+    store_partials(partials_ptr, place, splits, channels // group_width, level, slope)
+    if keep_sums:
+        _store_sum(sums_ptr, 0, place, splits, channels, dz_sum)
+        _store_sum(sums_ptr, 1, place, splits, channels, product_sum)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def norm_backward_apply(
+    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
+    partials_ptr,
+    pixels, width, channels, x_channels, group_width, slab, splits,
+    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
+):  # fmt: skip
+    channels, x_channels = aligned(channels, ALIGN), aligned(x_channels, ALIGN)
+    place = locate(last_program_first(), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, out_pixels)
+    levels, slopes = load_partials(partials_ptr, place, splits, channels // group_width)
+    level, slope = to_channels(tl.sum(levels, 0), place)[None, :], to_channels(tl.sum(slopes, 0), place)[None, :]
+
+    _, rstd, gain, _ = table
+    forks = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork)
+    start, stop = split_range(place.split, splits, pixels)
+    gradient_sums = tl.zeros([ROWS, LANES], tl.float32)
+    for row in range(start, stop, ROWS):
+        rows = row + tl.arange(0, ROWS)
+        mask = (rows < stop)[:, None] & place.live[None, :]
+        unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
+        gradient = rstd * (gain * dz - level - unit * slope)
+        gradient_sums += _write_gradient((dx_ptr, d_skip_ptr), forks, sizes, x_channels, place, rows, mask, gradient)
+    if keep_sums:
+        _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient_sums, 0))
+
+
+@triton.jit(do_not_specialize=["weight_ptr", "bias_ptr", "scale_ptr", "scale_stride", "batch", "x_channels", "splits"])
+def norm_backward_parameters(
+    sums_ptr, weight_ptr, bias_ptr, scale_ptr, scale_stride,
+    d_x_bias_ptr, d_weight_ptr, d_bias_ptr,  # [x_channels], [channels], [channels]; None if unwanted
+    d_scale_ptr, d_shift_ptr,  # [batch, channels]; None if unwanted
+    batch, channels, x_channels, splits,
+    SAMPLES: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    channel = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    live = channel < channels
+    weight, bias = load_vector(weight_ptr, channel, live, 1.0), load_vector(bias_ptr, channel, live, 0.0)
+    zeros = tl.zeros([SAMPLES, LANES], tl.float32)
+    d_x_bias, d_weight, d_bias = zeros, zeros, zeros
+    for first in range(0, batch, SAMPLES):
+        sample = (first + tl.arange(0, SAMPLES)).to(tl.int64)[:, None]
+        mask = (sample < batch) & live[None, :]
+        dz_sum, product_sum = zeros, zeros
+        for split in tl.range(0, splits, loop_unroll_factor=4):
+            pointers = sums_ptr + (sample * splits + split) * 3 * channels + channel[None, :]
+            dz_sum += tl.load(pointers, mask=mask, other=0.0)
+            product_sum += tl.load(pointers + channels, mask=mask, other=0.0)
+            d_x_bias += tl.load(pointers + 2 * channels, mask=mask, other=0.0)
+        scale = 1.0 + load_vector(scale_ptr, sample * scale_stride + channel[None, :], mask, 0.0)
+        d_weight += scale * product_sum
+        d_bias += scale * dz_sum
+        offsets = sample * channels + channel[None, :]
+        _store_wanted(d_scale_ptr, offsets, weight[None, :] * product_sum + bias[None, :] * dz_sum, mask)
+        _store_wanted(d_shift_ptr, offsets, dz_sum, mask)
+    _store_wanted(d_x_bias_ptr, channel, tl.sum(d_x_bias, 0), channel < x_channels)
+    _store_wanted(d_weight_ptr, channel, tl.sum(d_weight, 0), live)
+    _store_wanted(d_bias_ptr, channel, tl.sum(d_bias, 0), live)
+
+
+@triton.jit
+def _store_wanted(ptr, offsets, value, mask):
+    if ptr is not None:
+        tl.store(ptr + offsets, value, mask=mask)
