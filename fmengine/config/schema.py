@@ -1,23 +1,8 @@
-"""The typed description of a run, read from JSON and checked before any work."""
+"""The typed description of a run. Every value is checked when it is built, before any work."""
 
-import difflib
-import json
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
-
-from fmengine.errors import FmengineError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Method = Literal["fm-ot", "fm-diffusion", "score-matching", "scoreflow", "ddpm", "fm-ve", "fm-custom"]
@@ -43,8 +28,8 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    kind: Literal["unet", "mlp"] = "unet"
-    """ADM's U-Net, or an MLP for 2-D points."""
+    kind: Literal["unet", "mlp", "own"] = "unet"
+    """ADM's U-Net, an MLP for 2-D points, or a module that you pass in from Python."""
     channels: PositiveInt = 128
     """Width of the U-Net's first level, or of the MLP."""
     multipliers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 2, 2)
@@ -80,6 +65,8 @@ class FlowConfig(Section):
     """For `fm-custom`: the factor on the noise, as a formula in t."""
     time_distribution: Literal["uniform", "logit-normal"] = "uniform"
     """How t is drawn in training."""
+    stratified_time: bool = False
+    """Spread each global batch's t evenly over its distribution, which lowers the gradient's variance."""
     logit_mean: float = 0.0
     """Mean of logit(t) when logit-normal; below 0 favours noise."""
     logit_std: PositiveFloat = 1.0
@@ -100,21 +87,37 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 256
     """Images a step, over all devices."""
     micro_batch_size: PositiveInt | None = None
-    """Images a device holds at once; by default the most that fit."""
+    """Most images a device holds at once; by default as many as fit."""
     learning_rate: PositiveFloat = 1e-4
     """The schedule's peak."""
     schedule: Literal["polynomial", "constant"] = "polynomial"
     """After the warm-up, fall linearly to 1e-8 at the last step, or stay at the peak."""
     warmup_steps: NonNegativeInt = 0
     """Steps of linear rise from 1e-8 to the peak."""
-    optimizer: Literal["adam", "apex-adam"] = "adam"
-    """torch's fused Adam, or NVIDIA apex's."""
+    decay_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The polynomial schedule holds the peak until this last share of the steps."""
+    optimizer: Literal["adam", "apex-adam", "muon"] = "adam"
+    """torch's fused Adam, NVIDIA apex's, or Muon for the hidden matrices with Adam for the rest."""
+    muon_learning_rate: PositiveFloat | None = None
+    """The peak for Muon's matrices; by default `learning_rate`."""
+    adam_beta2: Fraction = 0.999
+    """Decay of Adam's second moment."""
+    max_gradient_norm: PositiveFloat | None = None
+    """Clip the gradient to this norm; by default there is no clipping."""
     ema_decay: Fraction = 0.9999
-    """Decay of the weights' moving average, which is what gets sampled."""
+    """Decay, once warmed up, of the weights' moving average, which is what gets sampled."""
     label_dropout: Fraction = 0.1
     """Share of samples trained without their label, when `model.num_classes` is set."""
+    init_from: str | None = None
+    """Fine-tune: start from the EMA weights of this run, checkpoint or export."""
+    max_skipped_steps: PositiveInt = 10
+    """Stop after this many steps in a row with a non-finite loss or gradient."""
     checkpoint_every: PositiveInt = 5000
     """Steps between checkpoints."""
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    """How many of the newest checkpoints are kept."""
+    milestones: tuple[PositiveInt, ...] = ()
+    """Steps that get a checkpoint which is never removed."""
     log_every: PositiveInt = 100
     """Steps between lines of metrics.jsonl."""
 
@@ -163,15 +166,43 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.model.kind == "mlp") != (self.data.kind == "checkerboard"):
+        _check_deepspeed(self.deepspeed)
+        if self.model.kind != "own" and (self.model.kind == "mlp") != (self.data.kind == "checkerboard"):
             raise ValueError("model.kind=mlp and data.kind=checkerboard go together")
         if self.data.channels == 2:
             raise ValueError("data.channels must be 1 or 3")
         if self.model.kind == "unet":
             _check_unet(self.model, self.data.image_size)
-        elif self.model.num_classes or self.model.low_resolution_size:
-            raise ValueError("model.num_classes and model.low_resolution_size need model.kind=unet")
+        _check_condition(self.model, self.data)
         return self
+
+
+# DeepSpeed settings that would contradict one of ours, or change what a run learns behind its back.
+_DEEPSPEED_CURES = {
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.micro_batch_size",
+    "managed_gradient_accumulation": "train.micro_batch_size",
+    "gradient_clipping": "train.max_gradient_norm",
+    "optimizer": "train.optimizer",
+    "scheduler": "train.schedule",
+    "bf16": "precision",
+    "fp16": "precision",
+    "torch_autocast": "precision",
+}
+
+
+def _check_deepspeed(settings: dict[str, Any]) -> None:
+    for key in settings.keys() & _DEEPSPEED_CURES.keys():
+        raise ValueError(f"deepspeed.{key} is set by fmengine; use {_DEEPSPEED_CURES[key]}")
+    zero = settings.get("zero_optimization", {})
+    if not isinstance(zero, dict) or zero.get("stage", 1) not in (1, 2, 3):
+        raise ValueError("deepspeed.zero_optimization.stage must be 1, 2 or 3")
+    if not zero.get("compute_grad_norm", True):
+        raise ValueError("deepspeed.zero_optimization.compute_grad_norm must stay on: the norm is what finds a NaN")
+    for key in ("offload_optimizer", "offload_param"):
+        if isinstance(zero.get(key), dict) and zero[key].get("device") == "nvme":
+            raise ValueError(f"deepspeed.zero_optimization.{key}.device must be cpu: checkpoints read from memory")
 
 
 def _check_unet(model: ModelConfig, image_size: int) -> None:
@@ -188,90 +219,12 @@ def _check_unet(model: ModelConfig, image_size: int) -> None:
             )
         if widths[size] % model.head_channels:
             raise ValueError(f"model.head_channels must divide {widths[size]}, the width at {size} px")
-    if model.low_resolution_size and model.low_resolution_size >= image_size:
+
+
+def _check_condition(model: ModelConfig, data: DataConfig) -> None:
+    if data.kind == "checkerboard" and (model.num_classes or model.low_resolution_size):
+        raise ValueError("model.num_classes and model.low_resolution_size need data.kind=images")
+    if model.low_resolution_size and model.low_resolution_size >= data.image_size:
         raise ValueError("model.low_resolution_size must be smaller than data.image_size")
     if model.low_resolution_size and model.num_classes:
         raise ValueError("set model.num_classes or model.low_resolution_size, not both")
-
-
-def presets() -> dict[str, Path]:
-    """The shipped configs: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parent
-    return {
-        file.stem: file
-        for folder in (package.parent / "configs", package / "presets")
-        for file in sorted(folder.glob("*.json"))
-    }
-
-
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a JSON file or a preset, then apply `KEY=VALUE` overrides such as `train.steps=100`."""
-    file = Path(source) if Path(source).is_file() else presets().get(str(source))
-    if file is None:
-        raise FmengineError(f"{source} is neither a file nor a preset ({', '.join(presets())}).")
-    try:
-        values = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
-    except ValueError as error:
-        raise FmengineError(f"{file} is not a valid JSON config: {error}") from None
-    if not isinstance(values, dict):
-        raise FmengineError(f"{file} must hold one JSON object, {{...}}.")
-    values.setdefault("output_dir", f"runs/{file.stem}")
-    for override in overrides:
-        _apply(values, override)
-    return parse_config(values)
-
-
-def parse_config(values: dict[str, Any]) -> Config:
-    try:
-        return Config.model_validate(values)
-    except ValidationError as error:
-        raise FmengineError("Bad config: " + "; ".join(map(_describe, error.errors()))) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"the key {repeated[0]} is given twice")
-    return dict(pairs)
-
-
-def _apply(values: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise FmengineError(f"--set takes KEY=VALUE, not {override!r}.")
-    *parents, name = key.split(".")
-    for parent in parents:
-        values = values.setdefault(parent, {})
-        if not isinstance(values, dict):
-            raise FmengineError(f"Bad config: cannot set {key}, since {parent} is not a section.")
-    # Text stays text where the key takes text: a folder may be called 2024 or 1e3.
-    if _KEYS.get(key) in (str, str | None) and text != "null":
-        values[name] = text
-        return
-    try:
-        values[name] = json.loads(text)
-    except ValueError:
-        values[name] = text
-
-
-def _describe(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        elsewhere = [known for known in _KEYS if known.endswith(f".{problem['loc'][-1]}")]
-        near = elsewhere or difflib.get_close_matches(key, _KEYS, n=1)
-        return f"unknown key {key}" + (f" (did you mean {near[0]}?)" if near else "")
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
-    return f"{key}={problem['input']!r}: {problem['msg']}"
-
-
-def _annotations(section: type[Section], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, field in section.model_fields.items():
-        found[prefix + name] = field.annotation
-        if isinstance(field.default, Section):
-            found |= _annotations(type(field.default), f"{prefix}{name}.")
-    return found
-
-
-_KEYS = _annotations(Config)

@@ -1,0 +1,70 @@
+"""How a global batch is laid out: the precision, the micro-batch and the ZeRO stage."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fmengine.config import Config
+from fmengine.errors import FmengineError
+from fmengine.ranks import Ranks
+
+# A fixed figure, not the free memory: a resumed CPU run must split its batch as before to repeat bit for bit.
+CPU_ACTIVATION_BYTES = 2**30
+_GPU_RESERVE_BYTES = 4 * 2**30  # cuDNN's workspaces, the decoder's buffers and NCCL's
+_ACTIVATION_MARGIN = 1.25  # the gradients in flight, and the allocator's fragmentation
+
+
+@dataclass(frozen=True)
+class Workload:
+    parameters: int
+    train_flops_per_image: float
+    saved_bytes_per_image: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    micro_batch: int
+    accumulation: int
+    """Micro-batches a rank and step."""
+    stage: int
+
+
+def choose_layout(config: Config, workload: Workload, ranks: Ranks) -> Layout:
+    """Every rank calls this, and gets the same answer."""
+    share, remainder = divmod(config.train.batch_size, ranks.world_size)
+    if remainder:
+        raise FmengineError(
+            f"train.batch_size ({config.train.batch_size}) must be a multiple of the {ranks.world_size} ranks. "
+            "Change one of the two."
+        )
+    in_fp32 = config.precision == "fp32" or (config.precision == "auto" and ranks.device.type == "cpu")
+    dtype = torch.float32 if in_fp32 else torch.bfloat16
+    limit = config.train.micro_batch_size or min(ranks.gather(_images_that_fit(config, workload, dtype, ranks)))
+    micro_batch = largest_divisor(share, limit)
+    # Stage 2 overlaps its reduction with the backward pass, but repeats it for every micro-batch.
+    stage = 2 if micro_batch == share and ranks.world_size > 1 else 1
+    stage = config.deepspeed.get("zero_optimization", {}).get("stage", stage)
+    return Layout(dtype, micro_batch, share // micro_batch, stage)
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(size for size in range(1, max(1, min(number, limit)) + 1) if number % size == 0)
+
+
+def state_bytes(parameters: int, dtype: torch.dtype, world_size: int) -> int:
+    """A device's memory besides activations at stage 1, the hungriest."""
+    replicated = 2 * dtype.itemsize + 4  # weights, their gradient, its float32 sum
+    sharded = 4 * 4  # master weights, two moments, EMA
+    return parameters * replicated + parameters * sharded // world_size
+
+
+def _images_that_fit(config: Config, workload: Workload, dtype: torch.dtype, ranks: Ranks) -> int:
+    budget = CPU_ACTIVATION_BYTES
+    if ranks.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(ranks.device)
+        usable = total * 15 // 16 if config.deterministic else free
+        weights_dtype = torch.float32 if config.model.kind == "own" else dtype
+        budget = usable - _GPU_RESERVE_BYTES - state_bytes(workload.parameters, weights_dtype, ranks.world_size)
+    return int(budget / (_ACTIVATION_MARGIN * workload.saved_bytes_per_image))

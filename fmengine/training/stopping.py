@@ -1,0 +1,94 @@
+"""Turning a signal to one rank, or the launcher's death, into all ranks stopping after the same step."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from fmengine.errors import FmengineError
+from fmengine.ranks import Ranks
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.runner", "deepspeed.launcher.launch"}
+_LAUNCHERS |= {"torchrun", "torch.distributed.run"}
+
+WRITE_FAILED = "a failed checkpoint"
+_LAUNCHER_DIED = "the launcher's death"
+_REASONS = (None, _LAUNCHER_DIED, *(number.name for number in _SIGNALS), WRITE_FAILED)
+
+
+class TrainingStopped(FmengineError):
+    """The run was told to stop, and has saved its last step."""
+
+    exit_code = 75  # EX_TEMPFAIL, so that a batch script can tell "run me again" from a failure
+
+
+class StopRequests:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._launchers = _launchers()
+        self._reason: str | None = None
+        self._tally = torch.zeros(1, dtype=torch.int32, pin_memory=ranks.device.type == "cuda")
+
+    def request(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        allowed = threading.current_thread() is threading.main_thread()
+        numbers = [number for number in _SIGNALS if allowed]
+        if allowed and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+            numbers.remove(signal.SIGHUP)  # nohup
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def vote(self) -> Callable[[], str | None]:
+        """Call before a step, and the result after it: by then the count is in, so reading it waits for nothing."""
+        if not all(map(_is_alive, self._launchers)):
+            self.request(_LAUNCHER_DIED)
+        if self._ranks.world_size == 1:
+            return lambda: self._reason
+        ballot = torch.full((1,), _REASONS.index(self._reason), dtype=torch.int32, device=self._ranks.device)
+        dist.all_reduce(ballot, dist.ReduceOp.MAX)
+        self._tally.copy_(ballot, non_blocking=True)
+        counted = torch.get_device_module(self._ranks.device).Event()
+        counted.record()
+
+        def result() -> str | None:
+            counted.synchronize()
+            return _REASONS[int(self._tally)]
+
+        return result
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.request(signal.Signals(number).name)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait for the save
+
+
+def _launchers() -> list[psutil.Process]:
+    """The launchers among our ancestors: `deepspeed` has two, and the inner one outlives the outer."""
+    found = []
+    for ancestor in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if _LAUNCHERS & {Path(word).name for word in ancestor.cmdline()[:4]}:
+                found.append(ancestor)
+                continue
+        break  # a launcher further up did not start this process itself
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
