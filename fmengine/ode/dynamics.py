@@ -12,7 +12,6 @@ from fmengine.ode.introspection import reachable
 from fmengine.ode.samples import Rows
 from fmengine.ode.span import Span
 from fmkernels.ode import row_dot
-from fmkernels.runtime import Backend
 
 Field = Callable[..., Tensor]
 
@@ -59,7 +58,7 @@ class FlowWithDivergence(Flow):
 
     parts = ("x", "log_volume")
 
-    def __init__(self, field: Field, span: Span, probes: int, seed: int, kernels: Backend) -> None:
+    def __init__(self, field: Field, span: Span, probes: int, seed: int, kernels: str) -> None:
         super().__init__(field)
         self._middle = span.start + span.length / 2
         self._probes = probes

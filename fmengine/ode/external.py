@@ -13,16 +13,47 @@ from fmengine.ode.options import Options
 from fmengine.ode.samples import Progress, Rows, Status
 from fmengine.ode.span import Span
 
-# torchdiffeq reports a failed solve by an assertion whose message begins so.
-_FAILURES = {
-    "underflow in dt": Status.STEP_TOO_SMALL,
-    "max_num_steps": Status.OUT_OF_STEPS,
-    "non-finite": Status.NON_FINITE,
-}
+
+class _Failure(Exception):
+    def __init__(self, status: Status) -> None:
+        self.status = status
 
 
-class _NonFinite(Exception):
-    """Stops SciPy, which would otherwise go on shrinking its step."""
+class _Derivative:
+    """The flow as torchdiffeq calls it. It keeps t in range, counts, and ends a solve that has failed."""
+
+    def __init__(self, flow: Flow, rows: Rows, span: Span, options: Options) -> None:
+        self._flow = flow
+        self._rows = rows
+        self._bounds = span.bounds(rows["x"].dtype)
+        self._options = options
+        self._steps = 0
+        self.calls = 0
+        if options.adaptive and options.solver != "scipy_solver":  # SciPy does not say when it takes a step
+            self.callback_step = self._before_step
+
+    def __call__(self, t: Tensor, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x = self._rows["x"]
+        slopes = tuple(x.new_empty(state.shape) for state in states)
+        self._flow.write_slopes(
+            states[0].to(x, copy=True), t.to(x).clamp(*self._bounds).repeat(len(x)), self._rows, slopes
+        )
+        self.calls += 1
+        self.require_finite(slopes)
+        return slopes
+
+    def require_finite(self, parts: tuple[Tensor, ...]) -> None:
+        """Only an adaptive method needs stopping; on a fixed grid a NaN just stays in its sample."""
+        if self._options.adaptive and not all(part.isfinite().all() for part in parts):
+            raise _Failure(Status.NON_FINITE)
+
+    def _before_step(self, t: Tensor, states: tuple[Tensor, ...], size: Tensor) -> None:
+        self.require_finite(states)
+        if self._steps == self._options.max_steps:
+            raise _Failure(Status.OUT_OF_STEPS)
+        if t + size == t:
+            raise _Failure(Status.STEP_TOO_SMALL)
+        self._steps += 1
 
 
 class ExternalStepper:
@@ -50,45 +81,21 @@ class ExternalStepper:
         from torchdiffeq import odeint
 
         x, options = rows["x"], self._options
-        low, high = self._span.bounds(x.dtype)
-        calls, finite = 0, True
-
-        def derivative(t: Tensor, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            nonlocal calls, finite
-            calls += 1
-            slopes = tuple(x.new_empty(state.shape) for state in states)
-            t = t.to(x).nan_to_num().clamp(low, high).repeat(len(x))
-            self._flow.write_slopes(states[0].to(x, copy=True), t, rows, slopes)
-            finite = not options.iterates or all(slope.isfinite().all() for slope in slopes)
-            if not finite and options.solver == "scipy_solver":
-                raise _NonFinite
-            return slopes
-
+        derivative = _Derivative(self._flow, rows, self._span, options)
         states = tuple(rows[part] for part in self._flow.parts)
-        times = torch.from_numpy(self._output_times()).to(x.device)
+        times = torch.from_numpy(self._grid if options.trajectory else self._grid[[0, -1]]).to(x.device)
         settings = {"atol": options.atol, "rtol": options.rtol, "options": self._method_options(times)}
-        paths, status = [state.expand(len(times), *state.shape) for state in states], Status.OK
         try:
-            paths = odeint(derivative, states, times, method=options.solver, **settings)
-        except _NonFinite:
-            status = Status.NON_FINITE
-        except AssertionError as error:
-            known = [status for message, status in _FAILURES.items() if str(error).startswith(message)]
-            if not known:
-                raise
-            status = known[0] if finite else Status.NON_FINITE
+            derivative.require_finite(states)
+            paths, status = odeint(derivative, states, times, method=options.solver, **settings), Status.OK
+        except _Failure as failure:
+            paths, status = [state.expand(len(times), *state.shape) for state in states], failure.status
+        counts = {"calls": derivative.calls, "status": status.value}
         results = {part: path[-1].clone() for part, path in zip(self._flow.parts, paths, strict=True)}
-        results |= {
-            name: torch.full((len(x),), n, device=x.device) for name, n in (("calls", calls), ("status", status))
-        }
+        results |= {name: torch.full((len(x),), count, device=x.device) for name, count in counts.items()}
         return results | ({"trajectory": paths[0].transpose(0, 1).clone()} if options.trajectory else {})
-
-    def _output_times(self) -> np.ndarray:
-        return self._grid if self._options.trajectory else self._grid[[0, -1]]
 
     def _method_options(self, times: Tensor) -> dict[str, Any]:
         if not self._options.adaptive:
             return {"grid_constructor": lambda *_: torch.from_numpy(self._grid).to(times)}
-        if self._options.solver == "scipy_solver":
-            return {}
-        return {"step_t": times[-1:], "max_num_steps": self._options.max_steps}  # land on the end, never pass it
+        return {} if self._options.solver == "scipy_solver" else {"step_t": times[-1:]}  # land on the end, not past it

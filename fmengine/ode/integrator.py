@@ -31,7 +31,7 @@ class Integrator(Driver):
     """Solves dx/dt = field(x, t) again and again on the same buffers and CUDA graphs. `Options` has the keywords."""
 
     def __init__(self, field: Field, solver: str = "dopri5", **options: Any) -> None:
-        settings = Options(solver, **options)
+        settings = Options.from_keywords(solver=solver, **options)
         super().__init__(Flow(field), Span.of(field, settings.time_range), settings)
 
     def __call__(self, x0: Tensor, cond: Tensor | None = None, progress: Progress | None = None) -> Solution:

@@ -43,7 +43,7 @@ class LikelihoodEstimator(Driver):
             raise FmengineError(f"trace must be 'hutchinson' or 'exact', not {trace!r}.")
         require_count("probes", probes)
         given = {name: value for name, value in options.items() if value is not None}
-        settings = Options(**dict.fromkeys(("atol", "rtol"), _DEFAULT_TOLERANCE[trace]) | given)
+        settings = Options.from_keywords(**dict.fromkeys(("atol", "rtol"), _DEFAULT_TOLERANCE[trace]) | given)
         if settings.trajectory or settings.time_range is not None:
             raise FmengineError(
                 "A likelihood always runs over the field's own time_range and keeps no trajectory. "

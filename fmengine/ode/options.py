@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fmengine.errors import FmengineError
 from fmengine.ode.tableaus import RUNGE_KUTTA
@@ -54,6 +54,13 @@ class Options:
     """CUDA graphs: None uses them where they are safe, True raises where they are not, False never does."""
     kernels: Literal["auto", "triton", "reference"] = "auto"
     """The back end of the solver's own arithmetic."""
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> "Options":
+        names = cls.__dataclass_fields__.keys()
+        if unknown := keywords.keys() - names:
+            raise FmengineError(f"There is no option {min(unknown)!r}. The options are {', '.join(names)}.")
+        return cls(**keywords)
 
     def __post_init__(self) -> None:
         if self.solver not in SOLVERS:

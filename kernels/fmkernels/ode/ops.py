@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fmkernels.ode import kernels, reference
-from fmkernels.runtime import Backend, launch, use_triton
+from fmkernels.runtime import launch, use_triton
 
 _TILE = 1024  # elements a program: two 128-bit loads a thread at four warps
 
@@ -19,7 +19,7 @@ class StageSum:
     Binding once keeps checks and views out of the solver's inner loop.
     """
 
-    def __init__(self, slopes: Tensor, weights: Tensor, backend: Backend = "auto") -> None:
+    def __init__(self, slopes: Tensor, weights: Tensor, backend: str = "auto") -> None:
         if slopes.ndim < 2 or weights.shape not in (slopes.shape[:1], slopes.shape[:2]) or not len(weights):
             raise ValueError(f"weights {list(weights.shape)} must be [terms] or [terms, N] for {list(slopes.shape)}")
         if weights.dtype != slopes.dtype:
@@ -52,7 +52,7 @@ class StageSum:
         return partial.sum(1).div_(_width(before)).sqrt_()
 
 
-def row_dot(a: Tensor, b: Tensor, backend: Backend = "auto") -> Tensor:
+def row_dot(a: Tensor, b: Tensor, backend: str = "auto") -> Tensor:
     """Each sample's inner product, as [N], of two contiguous tensors [N, ...]."""
     _check_alike(a, b)
     if not _fuse(backend, a):
@@ -62,7 +62,7 @@ def row_dot(a: Tensor, b: Tensor, backend: Backend = "auto") -> Tensor:
     return partial.sum(1)
 
 
-def _fuse(backend: Backend, x: Tensor) -> bool:
+def _fuse(backend: str, x: Tensor) -> bool:
     if x.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"an ODE's state must be float32 or float64, not {x.dtype}")
     return use_triton(backend, x)

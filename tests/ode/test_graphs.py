@@ -1,0 +1,194 @@
+"""Replay must equal eager execution. Each test runs on real CUDA graphs and, on a CPU, on a stand-in for them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from ode_fields import noise, rotation, tiny_field
+from ode_recorder import StandInRecorder
+from torch import nn
+from torch.nn import functional as F
+
+from fmengine import FmengineError
+from fmengine.ode import Integrator, LikelihoodEstimator
+
+METHODS = {
+    "dopri5": lambda field, **options: Integrator(field, trajectory=True, atol=1e-3, rtol=1e-3, **options),
+    "rk4": lambda field, **options: Integrator(field, "rk4", nfe=20, **options),
+    "multistep": lambda field, **options: Integrator(field, "multistep", nfe=8, trajectory=True, **options),
+    "hutchinson": lambda field, **options: LikelihoodEstimator(field, probes=2, atol=1e-2, rtol=1e-2, **options),
+    "exact": lambda field, **options: LikelihoodEstimator(field, "exact", solver="multistep", nfe=6, **options),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr("fmengine.ode.graphs.recorder_for", lambda device: StandInRecorder())
+    return torch.device(request.param)
+
+
+class Swirl(nn.Module):
+    """Elementwise throughout, so that padding a batch cannot change its rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([0.5, -1.0]))
+        self.gain = 1.0
+
+    def forward(self, x, t, turns):
+        return rotation(x, t, turns) + self.gain * self.weight * x.flip(1) * t[:, None]
+
+
+def problem(place, count=7):
+    return noise(count, 2).to(place), torch.tensor([6, 0.1, 2, 0.1, 4, 0.1, 1], device=place)[:count]
+
+
+def assert_same(ours, expected, tolerance=0.0):
+    assert expected.ok.all()
+    torch.testing.assert_close(vars(ours), vars(expected), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_replay_equals_eager_through_refills_shrinking_and_a_second_call(place, method):
+    field = Swirl().to(place)
+    graphed, eager = (METHODS[method](field, batch_size=4, graphs=graphs) for graphs in (True, False))
+    for count in (7, 3):
+        assert_same(graphed(*problem(place, count)), eager(*problem(place, count)))
+    assert graphed.graphs.replays > graphed.graphs.captures > 0 == eager.graphs.captures
+
+
+def test_graphs_are_kept_across_calls(place):
+    integrator = METHODS["dopri5"](Swirl().to(place))
+    captures = [integrator(*problem(place)) and integrator.graphs.captures for _ in range(4)]
+    assert 0 < captures[2] == captures[3] <= 5  # the start, and steps of 7, 4, 2 and 1 samples
+
+
+CHANGES = {
+    "loaded": lambda field: field.load_state_dict({"weight": 2 * field.weight}),
+    "written unseen": lambda field: field.weight.data.mul_(2),
+    "moved": lambda field: setattr(field.weight, "data", 2 * field.weight.data),
+    "replaced": lambda field: field.load_state_dict({"weight": 2 * field.weight}, assign=True),
+    "setting": lambda field: setattr(field, "gain", 2.0),
+}
+
+
+@pytest.mark.parametrize("method", ["dopri5", "hutchinson"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_replay_equals_eager_after_new_weights(place, change, method):
+    module = Swirl().to(place)
+
+    def field(x, t, turns):
+        return module(x, t, turns)
+
+    graphed, inputs = METHODS[method](field, graphs=True), problem(place, 1)
+    graphed(*inputs)
+    replays = graphed.graphs.replays
+    CHANGES[change](module)
+    assert_same(graphed(*inputs), METHODS[method](field, graphs=False)(*inputs))
+    assert graphed.graphs.replays > replays > 0
+
+
+@pytest.mark.parametrize("build", [Integrator, LikelihoodEstimator])
+def test_our_unet_is_captured(place, build):
+    field, x = tiny_field("flow.method=ddpm").to(place), noise(1, 3, 16, 16).to(place)
+    graphed, eager = (build(field, solver="euler", nfe=4, graphs=graphs) for graphs in (True, False))
+    assert_same(graphed(x), eager(x), tolerance=1e-3 if place.type == "cuda" else 0)
+    assert graphed.graphs.replays == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [Integrator, LikelihoodEstimator])
+def test_our_unet_replays_adaptive_steps_after_a_refill_and_new_weights(build):
+    field, x = tiny_field("model.attention_sizes=[8]").cuda(), noise(7, 3, 16, 16).cuda()
+    graphed, eager = (build(field, batch_size=4, atol=1e-4, rtol=1e-4, graphs=graphs) for graphs in (True, False))
+    for _ in range(2):
+        replays = graphed.graphs.replays if graphed.graphs else 0
+        ours, expected = vars(graphed(x)), vars(eager(x))
+        # cuDNN may round a padded batch differently, so the steps agree only to the tolerance.
+        torch.testing.assert_close(ours | {"nfe": 0}, expected | {"nfe": 0}, atol=1e-2, rtol=1e-3)
+        assert graphed.graphs.replays > replays
+        field.load_state_dict({name: 0.8 * weight for name, weight in field.state_dict().items()})
+
+
+class Alternating:
+    calls = 0
+
+    def __call__(self, x, t):
+        self.calls += 1
+        return x * (self.calls % 3)
+
+
+UNSAFE = {
+    "reads a value": lambda x, t: x if t[0] < 0.5 else -x,
+    "shape that depends": lambda x, t: x + x[x > 0].sum(),
+    "random": lambda x, t: x + 0 * torch.randn_like(x),
+    "to or from the host": lambda x, t: x * torch.tensor([1.0, 2.0], device=x.device),
+    "changes its variables": Alternating(),  # 12 calls a solve, so each starts in the same phase
+}
+
+
+@pytest.mark.parametrize("reason", UNSAFE)
+def test_a_field_that_cannot_be_captured_runs_eagerly_and_says_why(place, reason):
+    x0 = noise(3, 2).to(place)
+    default, eager, forced = (Integrator(UNSAFE[reason], "euler", nfe=12, graphs=each) for each in (None, False, True))
+    assert_same(default(x0), eager(x0))
+    assert reason in default.graphs.eager_reason and not default.graphs.captures
+    with pytest.raises(FmengineError, match=reason):
+        forced(x0)
+
+
+def test_attention_and_lookups_are_not_mistaken_for_obstacles(place):
+    table = noise(3, 8).to(place)
+
+    def field(x, t, label):
+        return F.scaled_dot_product_attention(x, x, x) + table[label][:, None, None]
+
+    estimator = LikelihoodEstimator(field, solver="euler", nfe=4, graphs=True)
+    assert estimator(noise(2, 1, 4, 8).to(place), torch.tensor([2, 0])).ok.all()
+    assert estimator.graphs.replays == 2
+
+
+def test_a_capture_that_fails_unforeseen_falls_back(monkeypatch):
+    class Failing(StandInRecorder):
+        def capture(self, work):
+            return super().capture(lambda: (work(), torch.ones(1).item()))
+
+    monkeypatch.setattr("fmengine.ode.graphs.recorder_for", lambda device: Failing())
+    default, eager = (METHODS["dopri5"](Swirl(), graphs=graphs) for graphs in (None, False))
+    assert_same(default(*problem("cpu")), eager(*problem("cpu")))
+    assert "capture failed" in default.graphs.eager_reason
+
+
+FAILED_CAPTURE = """
+import math, torch
+from fmengine.ode import Integrator
+integrator = Integrator(lambda x, t: torch.cuda.synchronize() or x)
+x0 = torch.randn(3, 2, device="cuda")
+torch.testing.assert_close(integrator(x0).x, math.e * x0, atol=1e-3, rtol=0)
+assert "capture failed" in integrator.graphs.eager_reason
+assert Integrator(lambda x, t: x, graphs=True)(torch.randn(3, 2, device="cuda")).ok.all()
+"""
+
+
+@pytest.mark.gpu
+def test_cuda_is_usable_after_a_real_capture_fails():
+    """In a process of its own: were it not, every later test would fail too."""
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}\n{FAILED_CAPTURE}"], check=True)
+
+
+def test_the_host_reads_once_an_adaptive_step():
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.count += func.__name__ in ("cpu", "item", "tolist", "nonzero", "__bool__", "__float__", "__int__")
+            return func(*args, **(kwargs or {}))
+
+    inputs = problem("cpu")
+    with Reads() as adaptive:
+        nfe = Integrator(rotation)(*inputs, progress=lambda done: None).nfe
+    with Reads() as fixed:
+        Integrator(rotation, "midpoint", nfe=10)(*inputs, progress=lambda done: None)
+    assert adaptive.count == (nfe.max() - 2) / 6 and fixed.count == 0
