@@ -41,7 +41,7 @@ class JpegDecoder:
         on_gpu = device.type == "cuda"
         # A GPU has one pipeline with large batches. On a CPU each thread has its own, with batches that stay in
         # cache until they are resized.
-        self.most_images, self.most_pixels = (256, 2**27) if on_gpu else (16, 2**23)
+        self.most_images, self.most_pixels = (256, 2**27) if on_gpu else (32, 2**22)
         self._threads_each = min(threads, 8) if on_gpu else 1
         self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
         for _ in range(1 if on_gpu else threads):

@@ -14,7 +14,7 @@ from fmengine.data import dali
 from fmengine.data.dataset import Dataset, Reader, Samples, spread
 from fmengine.data.decode import Unreadable, decode, is_grey, open_image, read_file
 from fmengine.data.jpeg import Jpeg, plain_jpeg
-from fmengine.data.listing import canonical, classes
+from fmengine.data.listing import Names, canonical, classes
 from fmengine.data.prefetch import put_rows, upload
 from fmengine.data.resize import fit
 from fmengine.data.skips import record_skip
@@ -28,7 +28,7 @@ _REFUSALS_BEFORE_BLAMING_DALI = 16
 
 
 class FolderDataset(Dataset):
-    def __init__(self, root: Path, names: tuple[str, ...], image_size: int | None, channels: int | None) -> None:
+    def __init__(self, root: Path, names: Names, image_size: int | None, channels: int | None) -> None:
         self._root, self._names = str(root.absolute()), names
         self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         super().__init__((channels or 3, image_size or 0, image_size or 0), *classes(names))

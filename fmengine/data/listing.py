@@ -7,7 +7,8 @@ no cache to go stale.
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -23,9 +24,28 @@ _LISTED = SUFFIXES | UNSUPPORTED_SUFFIXES
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
-def list_images(root: Path) -> tuple[str, ...]:
-    """Paths relative to `root`. A tuple of strings costs the garbage collector nothing, however long."""
-    return tuple(_walk(str(root), "", frozenset()))
+class Names:
+    """Many paths in one buffer, which takes less than half the memory of as many strings."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._buffer, self._bounds = bytearray(), array("q", [0])
+        for name in names:
+            self._buffer += name.encode(errors="surrogateescape")
+            self._bounds.append(len(self._buffer))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, position: int) -> str:
+        return self._buffer[self._bounds[position] : self._bounds[position + 1]].decode(errors="surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def list_images(root: Path) -> Names:
+    """Paths relative to `root`: each folder's own files, sorted, and then its subfolders'."""
+    return Names(_walk(str(root), "", frozenset()))
 
 
 def canonical(name: str) -> str:
@@ -33,9 +53,9 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def classes(names: Sequence[str]) -> tuple[np.ndarray | None, tuple[str, ...]]:
+def classes(names: Names) -> tuple[np.ndarray | None, tuple[str, ...]]:
     """Labels and class names, from the first level at which the folders part, if every file is in one of them."""
-    depth = len(os.path.commonpath([os.path.dirname(names[0]), os.path.dirname(names[-1])]))
+    depth = len(os.path.commonpath([os.path.dirname(names[0]), os.path.dirname(names[len(names) - 1])]))
     start = depth + 1 if depth else 0
     runs = [
         (folder, sum(1 for _ in members))

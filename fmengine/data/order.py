@@ -1,5 +1,6 @@
 """Which sample fills each place of each global batch: a pure function of (seed, step, index)."""
 
+import threading
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +14,7 @@ class SampleOrder:
 
     def __init__(self, count: int, batch_size: int, seed: int) -> None:
         self._count, self._batch_size, self._seed = count, batch_size, seed
+        self._shuffling = threading.Lock()  # or every reading thread would shuffle the same new epoch
         self._epoch = lru_cache(maxsize=2)(lambda epoch: _permutation(count, seed, epoch))
 
     def positions(self, step: int, indices: np.ndarray) -> np.ndarray:
@@ -20,7 +22,8 @@ class SampleOrder:
         positions = np.empty_like(places)
         for epoch in np.unique(epochs):
             within = epochs == epoch
-            positions[within] = self._epoch(int(epoch))[places[within]]
+            with self._shuffling:
+                positions[within] = self._epoch(int(epoch))[places[within]]
         return positions
 
     def substitutes(self, step: int, indices: np.ndarray, attempt: int) -> np.ndarray:

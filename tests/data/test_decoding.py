@@ -46,6 +46,7 @@ def kinds_of_file():
         "rgb.jpg": (encoded(PICTURE, keep_rgb=True), PICTURE),
         "grey.jpg": (encoded(GREY), GREY),
         "cmyk.jpg": (encoded(PICTURE.convert("CMYK")), PICTURE),
+        "cmyk, bad profile.jpg": (encoded(PICTURE.convert("CMYK"), icc_profile=b"nonsense"), PICTURE),
         "really a png.JPEG": (encoded(PICTURE, "PNG"), PICTURE),
         "deep.png": (encoded(deep, "PNG"), GREY),
         "deep.tif": (encoded(deep, "TIFF"), GREY),
