@@ -7,7 +7,7 @@ The one difference is that the last step lands on the end instead of passing it.
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -20,11 +20,13 @@ from fmengine.ode.options import Options
 from fmengine.ode.samples import Rows, Status, per_sample
 from fmengine.ode.span import Span
 from fmengine.ode.tableaus import DOPRI5
-from fmkernels.ode import StageSum
+from fmkernels.ode import StageSums
 
 _SAFETY, _MOST_SHRINKAGE, _MOST_GROWTH = 0.9, 0.2, 10.0
 _STARTING_CALLS = 2
 _STAGES = len(DOPRI5.nodes)
+_RESULT = len(DOPRI5.rows) - 1  # the row of weights that gives the step's result; the error's comes after it
+_WEIGHTS = np.array([row + (0,) * (_STAGES - len(row)) for row in (*DOPRI5.rows, DOPRI5.error)])[..., None]
 
 
 class AdaptiveStepper:
@@ -42,7 +44,10 @@ class AdaptiveStepper:
         self._bounds = span.bounds(x.dtype)
         self._smallest_step = 1e-13 * max(abs(span.start), abs(span.end))  # some hundreds of float64's roundings
         self._nodes = torch.tensor(DOPRI5.nodes[1:], dtype=torch.float64, device=x.device)[:, None]
-        self._tableau = x.new_tensor([row + (0,) * (_STAGES - len(row)) for row in (*DOPRI5.rows, DOPRI5.error)])
+        self._tableau = torch.from_numpy(_WEIGHTS).to(x)
+        # As tensors, which an op on a CPU takes in half the time that it takes a Python number.
+        self._one, self._exponent, self._safety = self._nodes.new_tensor([1, -1 / DOPRI5.order, _SAFETY]).unbind()
+        self._accepted = x.new_empty(capacity, dtype=torch.bool)
         self._weights = x.new_empty(_STAGES, _STAGES, capacity)
         self._slopes = [x.new_empty(_STAGES, capacity, *like[part].shape[1:]) for part in flow.parts]
         self._tolerances = flow.tolerances(options.atol, options.rtol)
@@ -85,37 +90,35 @@ class AdaptiveStepper:
         flow, options, size = self._flow, self._options, samples.count(rows)
         x, states = rows["x"], [rows[part] for part in flow.parts]
         first_slopes = [rows[f"{part} slope"] for part in flow.parts]
-        slopes = [buffer[:, :size] for buffer in self._slopes]
-        stage_slopes = list(zip(*(buffer.unbind() for buffer in slopes), strict=True))
         weights = self._weights[..., :size]
-        inner = [StageSum(slopes[0][:n], weights[n - 1, :n], options.kernels) for n in range(1, _STAGES - 1)]
-        finals = [StageSum(buffer[:-1], weights[-2, :-1], options.kernels) for buffer in slopes]
-        errors = [StageSum(buffer, weights[-1], options.kernels) for buffer in slopes]
-        tableau = self._tableau[..., None]
+        sums = [StageSums(slopes[:, :size], weights, options.kernels) for slopes in self._slopes]
+        slopes = list(zip(*(part.slopes for part in sums), strict=True))  # [stage][part]
         t, step_size, steps, last_error = rows["clock"].unbind(1)
+        accepted = self._accepted[:size]
+        advancing = [(old, per_sample(accepted, old)) for old in (*states, *first_slopes, t)]
         low, high = self._span.bounds(torch.float64)
 
         def step() -> None:
             t_next = (t + step_size).clamp_(low, high)
             h = t_next - t
-            stage_times = self._field_time(torch.addcmul(t, self._nodes, h)).unbind()
-            torch.mul(tableau, h.to(x.dtype), out=weights)
-            for stage_slope, first_slope in zip(stage_slopes[0], first_slopes, strict=True):
-                stage_slope.copy_(first_slope)
-            for stage_sum, stage_time, out in zip(inner, stage_times, stage_slopes[1:], strict=False):
-                flow.write_slopes(stage_sum.add_to(x), stage_time, rows, out)
-            results = [final.add_to(state) for final, state in zip(finals, states, strict=True)]
-            flow.write_slopes(results[0].clone(), stage_times[-1], rows, stage_slopes[-1])
+            times = self._field_time(torch.addcmul(t, self._nodes, h)).unbind()
+            torch.mul(self._tableau, h.type_as(x), out=weights)
+            for slope, first_slope in zip(slopes[0], first_slopes, strict=True):
+                slope.copy_(first_slope)
+            for stage in range(_RESULT):
+                flow.write_slopes(sums[0].add_to(stage, x), times[stage], rows, slopes[stage + 1])
+            results = [part.add_to(_RESULT, state) for part, state in zip(sums, states, strict=True)]
+            flow.write_slopes(results[0].clone(), times[-1], rows, slopes[-1])
 
-            parts = zip(errors, states, results, self._tolerances, strict=True)
-            error = _largest(part.error_norm(old, new, *tolerance) for part, old, new, tolerance in parts)
-            accepted = error <= 1
+            parts = zip(sums, states, results, self._tolerances, strict=True)
+            last_error.copy_(_largest(part.error_norm(old, new, *tolerance) for part, old, new, tolerance in parts))
+            torch.le(last_error, self._one, out=accepted)
             if options.trajectory:
-                self._record_frames(rows, slopes[0], t, t_next, accepted)
-            for old, new in zip((*states, *first_slopes, t), (*results, *stage_slopes[-1], t_next), strict=True):
-                torch.where(per_sample(accepted, old), new, old, out=old)
-            torch.mul(h, _growth(last_error.copy_(error), accepted), out=step_size)
-            steps.add_(1)
+                self._record_frames(rows, sums[0].slopes, t, t_next, accepted)
+            for (old, mask), new in zip(advancing, (*results, *slopes[-1], t_next), strict=True):
+                torch.where(mask, new, old, out=old)
+            torch.mul(h, self._growth(last_error, accepted), out=step_size)
+            steps.add_(self._one)
 
         return step
 
@@ -128,18 +131,23 @@ class AdaptiveStepper:
         """The number of calls and the status of samples that have stopped."""
         t, _, steps, error = clock.T
         status = np.where(np.isfinite(error), Status.STEP_TOO_SMALL.value, Status.NON_FINITE.value)
-        status[steps >= self._options.max_steps] = Status.OUT_OF_STEPS
-        status[t == self._span.end] = Status.OK
+        status[steps >= self._options.max_steps] = Status.OUT_OF_STEPS.value
+        status[t == self._span.end] = Status.OK.value
         calls = _STARTING_CALLS + (_STAGES - 1) * steps.astype(np.int64)
         return {
-            "calls": self._tableau.new_tensor(calls, dtype=torch.int64),
-            "status": self._tableau.new_tensor(status, dtype=torch.int64),
+            name: torch.from_numpy(value).to(self._nodes.device)
+            for name, value in (("calls", calls), ("status", status))
         }
 
     def _field_time(self, t: Tensor) -> Tensor:
-        return t.clamp(*self._bounds).to(self._tableau.dtype)
+        return t.clamp(*self._bounds).type_as(self._tableau)
 
-    def _record_frames(self, rows: Rows, slopes: Tensor, t: Tensor, t_next: Tensor, accepted: Tensor) -> None:
+    def _growth(self, error: Tensor, accepted: Tensor) -> Tensor:
+        """The next step size over this one. A step that met a NaN may only have been too long, so it is retried."""
+        factor = error.pow(self._exponent).mul_(self._safety).nan_to_num_(0).clamp_(_MOST_SHRINKAGE, _MOST_GROWTH)
+        return torch.maximum(factor, accepted)  # a step that succeeds never shrinks
+
+    def _record_frames(self, rows: Rows, slopes: Sequence[Tensor], t: Tensor, t_next: Tensor, accepted: Tensor) -> None:
         """Interpolate the frames that this step passes, which costs no evaluation."""
         x, frames, h = rows["x"], rows["trajectory"], (t_next - t)[:, None]
         fraction = (self._frame_times - t[:, None]) / h  # [N, frames]
@@ -153,12 +161,6 @@ class AdaptiveStepper:
         torch.where(per_sample(passed, frames), values, frames, out=frames)
 
 
-def _growth(error: Tensor, accepted: Tensor) -> Tensor:
-    """The next step size over this one. A step that met a NaN may only have been too long, so it is retried."""
-    factor = error.pow(-1 / DOPRI5.order).mul_(_SAFETY).nan_to_num_(0).clamp_(_MOST_SHRINKAGE, _MOST_GROWTH)
-    return torch.maximum(factor, accepted)  # a step that succeeds never shrinks
-
-
 def _interpolant() -> Tensor:
     """Each slope's weight at a fraction θ of the step, as coefficients of θ⁴, θ³, θ² and θ.
 
@@ -170,7 +172,7 @@ def _interpolant() -> Tensor:
 
 
 def _scaled_norm(parts: Iterable[Tensor], scales: list[Tensor]) -> Tensor:
-    ratios = ((part / scale).view(len(part), -1) for part, scale in zip(parts, scales, strict=True))
+    ratios = ((part / scale).view(part.shape[0], -1) for part, scale in zip(parts, scales, strict=True))
     return _largest(torch.linalg.vector_norm(ratio, dim=1).div_(math.sqrt(ratio.shape[1])) for ratio in ratios)
 
 

@@ -12,7 +12,7 @@ from fmengine.ode.options import Options
 from fmengine.ode.samples import Progress, Rows, Status
 from fmengine.ode.schedules import Schedule
 from fmengine.ode.span import Span
-from fmkernels.ode import StageSum
+from fmkernels.ode import StageSums
 
 
 class FixedStepper:
@@ -57,19 +57,17 @@ class FixedStepper:
         """One step on these rows, with every view made beforehand."""
         size, carried = samples.count(rows), self._schedule.carried
         x, write_slopes = rows["x"], self._flow.write_slopes
-        parts = [(rows[part], slopes[:, :size]) for part, slopes in zip(self._flow.parts, self._slopes, strict=True)]
-        stages = []
-        for newest, plan in enumerate(self._plan, carried):
-            weights = plan[1 : newest + 2]
-            sums = [(state, StageSum(slopes[: newest + 1], weights, self._options.kernels)) for state, slopes in parts]
-            stages.append((plan[0].expand(size), [slopes[newest] for _, slopes in parts], sums))
-        moves = [(slopes[old], slopes[old + len(stages)]) for _, slopes in parts for old in range(carried)]
+        sums = [StageSums(slopes[:, :size], self._plan[:, 1:], self._options.kernels) for slopes in self._slopes]
+        parts = [(rows[name], part.add_to) for name, part in zip(self._flow.parts, sums, strict=True)]
+        slopes = list(zip(*(part.slopes for part in sums), strict=True))
+        stages = list(enumerate(zip(self._plan[:, :1].expand(-1, size).unbind(), slopes[carried:], strict=True)))
+        moves = [move for part in sums for move in zip(part.slopes, part.slopes[len(stages) :], strict=False)]
 
         def step() -> None:
-            for t, newest_slopes, stage_sums in stages:
-                write_slopes(x.clone(), t.clone(), rows, newest_slopes)
-                for state, stage_sum in stage_sums:
-                    stage_sum.add_to(state, state)
+            for stage, (t, newest) in stages:
+                write_slopes(x.clone(), t.clone(), rows, newest)
+                for state, add_to in parts:
+                    add_to(stage, state, state)
             for older, newer in moves:
                 older.copy_(newer)
 

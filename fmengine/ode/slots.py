@@ -102,11 +102,10 @@ class Slots:
     def _collect(self, finished: np.ndarray, places: np.ndarray, clock: np.ndarray, pending: deque[_Pending]) -> None:
         for piece in pending:
             offsets = places - piece.first
-            inside = (offsets >= 0) & (offsets < len(piece.clock))
-            if inside.any():
+            if len(inside := np.flatnonzero((offsets >= 0) & (offsets < len(piece.clock)))):
                 _move(self._rows, finished[inside], piece.results, offsets[inside])
                 piece.clock[offsets[inside]] = clock[inside]
-                piece.unfinished -= int(inside.sum())
+                piece.unfinished -= len(inside)
 
     def _close_gaps(self, finished: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Move the last unfinished samples into the rows of the finished ones, and return the new places."""

@@ -7,7 +7,7 @@ import torch
 from ode_fields import Mixture, noise
 
 from fmengine import log_likelihood
-from fmkernels.ode import StageSum, row_dot
+from fmkernels.ode import StageSums, row_dot
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 each_shape = pytest.mark.parametrize("shape", [(5,), (600, 2), (7, 3, 7), (2, 1024), (3, 3, 19, 19)])
@@ -26,16 +26,18 @@ def test_stage_sum_and_error_norm(device, backend, shape, shared):
     count = shape[0]
     # Windows into larger buffers, as when a batch has shrunk.
     slopes = noise(7, count + 3, *shape[1:]).to(device)[:5, :count]
-    weights = noise(5, count + 3).to(device)[:, 1] if shared else noise(5, count + 3).to(device)[:, :count]
+    weights = noise(3, 5, count + 3).to(device)[..., 1 if shared else slice(count)]
     x = noise(*shape).flip(0).to(device)
-    total = torch.einsum("jn,jn...->n...", weights.view(5, -1).expand(5, count).double(), slopes.double())
-    stage_sum = StageSum(slopes, weights, backend)
-    after = stage_sum.add_to(x)
-    torch.testing.assert_close(after, (x + total).float())
-    ratios = total / (1e-3 + 1e-2 * torch.maximum(x.abs(), after.abs()))
+    used = weights.view(3, 5, -1).expand(3, 5, count) * torch.ones(3, 5, device=device).tril(2)[..., None]
+    totals = torch.einsum("sjn,jn...->sn...", used.double(), slopes.double())
+    sums = StageSums(slopes, weights, backend)
+    for stage, total in enumerate(totals):
+        after = sums.add_to(stage, x)
+        torch.testing.assert_close(after, (x + total).float())
+    ratios = totals[-1] / (1e-3 + 1e-2 * torch.maximum(x.abs(), after.abs()))
     expected = ratios.reshape(count, -1).square().mean(1).sqrt().float()
-    torch.testing.assert_close(stage_sum.error_norm(x, after, 1e-3, 1e-2), expected, atol=1e-4, rtol=1e-5)
-    assert torch.equal(stage_sum.add_to(x, out=x), after) and torch.equal(x, after)
+    torch.testing.assert_close(sums.error_norm(x, after, 1e-3, 1e-2), expected, atol=1e-4, rtol=1e-5)
+    assert sums.add_to(2, x, out=x) is x and torch.equal(x, after)
 
 
 @each_shape
@@ -48,8 +50,8 @@ def test_row_dot(device, backend, shape):
 def test_a_nan_stays_in_its_own_sample(device, backend):
     x, slopes = noise(4, 3).to(device), noise(2, 4, 3).to(device)
     slopes[1, 2, 0] = math.nan
-    stage_sum = StageSum(slopes, x.new_ones(2), backend)
-    assert stage_sum.error_norm(x, stage_sum.add_to(x), 1e-5, 1e-5).isnan().tolist() == [False, False, True, False]
+    sums = StageSums(slopes, x.new_ones(1, 2), backend)
+    assert sums.error_norm(x, sums.add_to(0, x), 1e-5, 1e-5).isnan().tolist() == [False, False, True, False]
 
 
 def test_a_whole_likelihood(device, backend):
@@ -65,5 +67,5 @@ def test_mismatched_operands_are_refused(device):
         row_dot(x, x.T)
     with pytest.raises(ValueError, match=r"not torch.float32 \[2, 4\]"):
         row_dot(x, x[:2])
-    with pytest.raises(ValueError, match=r"\[terms\] or \[terms, N\]"):
-        StageSum(x, x[0, :3])
+    with pytest.raises(ValueError, match=r"\[stages, terms\] or"):
+        StageSums(x, x[:1, :3])

@@ -12,43 +12,50 @@ from fmkernels.runtime import launch, use_triton
 _TILE = 1024  # elements a program: two 128-bit loads a thread at four warps
 
 
-class StageSum:
-    """Σⱼ weights[j]·slopes[j], bound to two buffers whose contents change from step to step.
+class StageSums:
+    """Σⱼ weights[stage, j]·slopes[j], bound to two buffers whose contents change from step to step.
 
-    `slopes` is [terms, N, ...], each term contiguous. `weights` is [terms], or [terms, N] for a step size a sample.
+    `slopes` is [terms, N, ...], each term contiguous. `weights` is [stages, terms], or [stages, terms, N] for a step
+    size a sample. As in a Butcher tableau, the last stage sums all terms and each earlier stage one fewer.
     Binding once keeps checks and views out of the solver's inner loop.
     """
 
     def __init__(self, slopes: Tensor, weights: Tensor, backend: str = "auto") -> None:
-        if slopes.ndim < 2 or weights.shape not in (slopes.shape[:1], slopes.shape[:2]) or not len(weights):
-            raise ValueError(f"weights {list(weights.shape)} must be [terms] or [terms, N] for {list(slopes.shape)}")
+        shape = weights.shape
+        if slopes.ndim < 2 or shape[1:] not in (slopes.shape[:1], slopes.shape[:2]) or not 0 < shape[0] <= shape[1]:
+            raise ValueError(
+                f"weights {list(shape)} must be [stages, terms] or [stages, terms, N] for {list(slopes.shape)}"
+            )
         if weights.dtype != slopes.dtype:
             raise ValueError(f"weights are {weights.dtype} but slopes are {slopes.dtype}")
         self._fused = _fuse(backend, slopes)
+        self.slopes = slopes.unbind()
+        lengths = range(shape[1] - shape[0] + 1, shape[1] + 1)
         if self._fused:
-            self._like = slopes[0]
-            sample_stride = weights.stride(1) if weights.ndim == 2 else 0
-            self._operands = (slopes, weights, len(weights), slopes.stride(0), weights.stride(0), sample_stride)
+            strides = slopes.stride(0), weights.stride(1), weights.stride(2) if weights.ndim == 3 else 0
+            self._operands = [(slopes, row, length, *strides) for row, length in zip(weights, lengths, strict=True)]
         else:
-            columns = weights.view(*weights.shape, *[1] * (slopes.ndim - weights.ndim))
-            self._terms = list(zip(slopes.unbind(), columns.unbind(), strict=True))
+            rows = weights.view(*shape, *[1] * (slopes.ndim + 1 - weights.ndim)).unbind()
+            self._terms = [
+                list(zip(self.slopes[:n], row.unbind(), strict=False)) for row, n in zip(rows, lengths, strict=True)
+            ]
 
-    def add_to(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """x plus the sum. `out` may be x itself."""
+    def add_to(self, stage: int, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """x plus one stage's sum. `out` may be x itself."""
         if not self._fused:
-            return reference.add_terms(x, self._terms, out)
+            return reference.add_terms(x, self._terms[stage], out)
         out = torch.empty_like(x) if out is None else out
-        _check_alike(self._like, x, out)
-        _launch(kernels.stage_sum, x, out, *self._operands)
+        _check_alike(self.slopes[0], x, out)
+        _launch(kernels.stage_sum, x, out, *self._operands[stage])
         return out
 
     def error_norm(self, before: Tensor, after: Tensor, atol: float, rtol: float) -> Tensor:
-        """Each sample's root mean square of sum / (atol + rtol·max(|before|, |after|)), as [N]."""
+        """Each sample's root mean square of the last stage's sum / (atol + rtol·max(|before|, |after|)), as [N]."""
         if not self._fused:
-            return reference.error_norm(before, after, self._terms, atol, rtol)
-        _check_alike(self._like, before, after)
+            return reference.error_norm(before, after, self._terms[-1], atol, rtol)
+        _check_alike(self.slopes[0], before, after)
         partial = _partial_sums(before)
-        _launch(kernels.squared_error, before, after, partial, float(atol), float(rtol), *self._operands)
+        _launch(kernels.squared_error, before, after, partial, float(atol), float(rtol), *self._operands[-1])
         return partial.sum(1).div_(_width(before)).sqrt_()
 
 

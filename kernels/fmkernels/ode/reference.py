@@ -14,17 +14,21 @@ Terms = Sequence[tuple[Tensor, Tensor]]  # (slope, weight) pairs
 
 
 def add_terms(x: Tensor, terms: Terms, out: Tensor | None) -> Tensor:
+    if out is not x:
+        x, terms = torch.addcmul(x, *terms[0], out=out), terms[1:]
     for slope, weight in terms:
-        x = out = torch.addcmul(x, slope, weight, out=out)
+        x.addcmul_(slope, weight)
     return x
 
 
 def error_norm(before: Tensor, after: Tensor, terms: Terms, atol: float, rtol: float) -> Tensor:
     error = torch.mul(*terms[0])
     add_terms(error, terms[1:], out=error)
-    tolerance = torch.maximum(before.abs(), after.abs()).mul_(rtol).add_(atol)
-    ratios = error.div_(tolerance).view(len(error), -1)
-    return torch.linalg.vector_norm(ratios, dim=1).div_(math.sqrt(ratios.shape[1]))
+    count = error.shape[0]
+    root_width = math.sqrt(error.numel() // count)  # turns a sample's norm into its root mean square
+    size = torch.maximum(before.abs(), after.abs())
+    error /= torch.full_like(size, atol * root_width).add_(size, alpha=rtol * root_width)
+    return torch.linalg.vector_norm(error.view(count, -1), dim=1)
 
 
 def row_dot(a: Tensor, b: Tensor) -> Tensor:
