@@ -86,7 +86,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
         if not isinstance(values, dict):
             raise FmengineError(f"Bad config: cannot set {key}, since {parent} is not a section.")
     # Text stays text where the key takes text: a folder may be called 2024 or 1e3.
-    if _KEYS.get(key) in (str, str | None) and text != "null":
+    if KEYS.get(key) in (str, str | None) and text != "null":
         values[name] = text
         return
     try:
@@ -98,8 +98,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
 def _describe(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        elsewhere = [known for known in _KEYS if known.endswith(f".{problem['loc'][-1]}")]
-        near = elsewhere or difflib.get_close_matches(key, _KEYS, n=1)
+        elsewhere = [known for known in KEYS if known.endswith(f".{problem['loc'][-1]}")]
+        near = elsewhere or difflib.get_close_matches(key, KEYS, n=1)
         return f"unknown key {key}" + (f" (did you mean {near[0]}?)" if near else "")
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
@@ -115,4 +115,4 @@ def _annotations(section: type[Section], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-_KEYS = _annotations(Config)
+KEYS = _annotations(Config)

@@ -2,7 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Method = Literal["fm-ot", "fm-diffusion", "score-matching", "scoreflow", "ddpm", "fm-ve", "fm-custom"]
@@ -10,6 +21,13 @@ Method = Literal["fm-ot", "fm-diffusion", "score-matching", "scoreflow", "ddpm",
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise PydanticCustomError("boolean", "this key is not a switch")
+        return value
 
 
 class DataConfig(Section):
@@ -100,6 +118,8 @@ class TrainConfig(Section):
     """torch's fused Adam, NVIDIA apex's, or Muon for the hidden matrices with Adam for the rest."""
     muon_learning_rate: PositiveFloat | None = None
     """The peak for Muon's matrices; by default `learning_rate`."""
+    muon_momentum: Fraction = 0.9
+    """Muon's Nesterov momentum."""
     adam_beta2: Fraction = 0.999
     """Decay of Adam's second moment."""
     max_gradient_norm: PositiveFloat | None = None

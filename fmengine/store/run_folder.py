@@ -28,7 +28,7 @@ from fmengine.store.disk import replace_text, writing
 log = logging.getLogger(__name__)
 
 MARKER = "run.json"
-_RUN_NAMES = (CONFIG, "metrics.jsonl", "checkpoints", "samples", "tensorboard")
+_RUN_NAMES = (CONFIG, "metrics.jsonl", "checkpoints", "samples", "tensorboard", "loss.png", "solvers.json")
 
 
 @dataclass(frozen=True)

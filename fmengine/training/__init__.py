@@ -2,8 +2,8 @@
 
 from fmengine.training.cluster import connected
 from fmengine.training.run import train
-from fmengine.training.sizing import Layout, choose_layout
+from fmengine.training.sizing import Layout, choose_layout, count_workload
 from fmengine.training.stepper import Stepper
 from fmengine.training.stopping import TrainingStopped
 
-__all__ = ["Layout", "Stepper", "TrainingStopped", "choose_layout", "connected", "train"]
+__all__ = ["Layout", "Stepper", "TrainingStopped", "choose_layout", "connected", "count_workload", "train"]

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fmengine.training.shards import Shards
 
-MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAM_RMS = 0.2  # the usual size of Adam's update, so that the two learning rates mean about the same
@@ -31,7 +30,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.Adam):
-    """Adam, but for groups marked `muon`, whose momentum is kept as `exp_avg`."""
+    """Adam, but for groups with a `muon_momentum`, which keep their momentum as `exp_avg`."""
 
     def attach(self, shards: Shards, dtype: torch.dtype) -> None:
         """Say where the matrices lie, once DeepSpeed has flattened them, and the precision of their products."""
@@ -41,15 +40,15 @@ class Muon(torch.optim.Adam):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for master in group["params"] if group.get("muon") else ():
-                self._update(master, group["lr"])
+            for master in group["params"] if "muon_momentum" in group else ():
+                self._update(master, group["lr"], group["muon_momentum"])
                 master.grad = None  # so that Adam passes it by
         super().step()
 
-    def _update(self, master: Tensor, learning_rate: float) -> None:
+    def _update(self, master: Tensor, learning_rate: float, beta: float) -> None:
         assert master.grad is not None
-        momentum = self.state[master]["exp_avg"].lerp_(master.grad, 1 - MOMENTUM)
-        nesterov = master.grad.lerp_(momentum, MOMENTUM)
+        momentum = self.state[master]["exp_avg"].lerp_(master.grad, 1 - beta)
+        nesterov = master.grad.lerp_(momentum, beta)
         # Matrices of one shape share their launches.
         by_shape = defaultdict(list)
         for fragment, whole in self._shards.completed(master, nesterov):

@@ -40,10 +40,12 @@ def parameter_groups(config: Config, network: nn.Module) -> list[dict[str, Any]]
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     # ZeRO packs parameters end to end, so a 3-element bias would cost all after it their 128-bit loads.
     trained.sort(key=lambda parameter: -math.gcd(parameter.numel(), _ALIGNMENT))
-    hidden = set(hidden_matrices(network)) if config.train.optimizer == "muon" else set()
+    train = config.train
+    hidden = set(hidden_matrices(network)) if train.optimizer == "muon" else set()
+    muon = {"peak": train.muon_learning_rate, "muon_momentum": train.muon_momentum}
     groups = [
-        {"params": [p for p in trained if p not in hidden], "peak": config.train.learning_rate},
-        {"params": [p for p in trained if p in hidden], "peak": config.train.muon_learning_rate, "muon": True},
+        {"params": [parameter for parameter in trained if parameter not in hidden], "peak": train.learning_rate},
+        {"params": [parameter for parameter in trained if parameter in hidden], **muon},
     ]
     return [group for group in groups if group["params"]]
 

@@ -1,8 +1,10 @@
 """What a user's module needs that ours do not: it may have buffers, frozen weights and dropout, and has no count."""
 
 import copy
+from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,8 +21,8 @@ _PROBE_SAMPLES = 2  # the fewest that a batch norm accepts
 def trainable_copy(network: nn.Module) -> nn.Module:
     """DeepSpeed takes over the module that it gets, and crashes on channels-last parameters."""
     network = copy.deepcopy(network).float().train()
-    for parameter in network.parameters():
-        parameter.data = parameter.data.contiguous()
+    for tensor in (*network.parameters(), *network.buffers()):
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)  # 1×1 strides too
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise FmengineError("The network has nothing to train. Call network.requires_grad_(True).")
     return network
@@ -61,6 +63,8 @@ class OwnNetworkState:
     def __init__(self, network: nn.Module, ranks: Ranks) -> None:
         self._network = network
         self._rank = torch.tensor([ranks.rank])
+        # Ranks may have drawn different random features, and DeepSpeed broadcasts no buffer.
+        _take_rank_0s([*network.to(ranks.device).parameters(), *network.buffers()])
         stored = stored_tensors(network)
         # Copied now, since stage 3 will cut them up.
         self._frozen = {name: _on_host(p) for name, p in network.named_parameters() if not p.requires_grad}
@@ -78,7 +82,14 @@ class OwnNetworkState:
             self._network.get_buffer(name).copy_(before)
 
     def untrained(self) -> dict[str, Tensor]:
+        """Rank 0's, on every rank."""
+        _take_rank_0s(self._network.buffers())
         return self._frozen | {name: _on_host(self._network.get_buffer(name)) for name in self._buffer_names}
+
+
+def _take_rank_0s(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        dist.broadcast(tensor.detach(), src=0)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

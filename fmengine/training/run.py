@@ -9,7 +9,7 @@ from torch import nn
 from fmengine.config import Config, ModelConfig
 from fmengine.data import open_training_set, training_batches
 from fmengine.errors import FmengineError
-from fmengine.models import build_network
+from fmengine.models import build_network, check_kernels
 from fmengine.ranks import Ranks
 from fmengine.store import Bundle, RunFolder, StoredModel, read_model
 from fmengine.training.checkpointer import Checkpointer
@@ -22,7 +22,7 @@ from fmengine.training.metrics import MetricsLog, Window
 from fmengine.training.optimizers import optimizer_class
 from fmengine.training.own_network import measure_workload, trainable_copy
 from fmengine.training.resume import progress_to_resume
-from fmengine.training.sizing import Layout, choose_layout
+from fmengine.training.sizing import Layout, choose_layout, count_workload
 from fmengine.training.stepper import Stepper
 from fmengine.training.stopping import StopRequests
 
@@ -62,7 +62,7 @@ def _train(
     dataset = ranks.on_every_rank(lambda: open_training_set(config.data))
     check_labels(config, dataset, "data.path")
     held_out_loss = ranks.on_every_rank(lambda: HeldOutLoss(config, dataset))
-    workload = measure_workload(config, initial_network(config) if own is None else own, ranks.device)
+    workload = count_workload(config, ranks.device) if own is None else measure_workload(config, own, ranks.device)
     layout = choose_layout(config, workload, ranks)
 
     folder = RunFolder(Path(config.output_dir))
@@ -73,6 +73,8 @@ def _train(
     if start > config.train.steps:
         raise FmengineError(f"{folder.path} is already at step {start}. Raise train.steps to go on.")
 
+    if own is None:
+        ranks.on_every_rank(lambda: check_kernels(config, ranks.device, layout.dtype))
     stepper = stack.enter_context(closing(_start_stepper(config, own, layout, ranks, checkpoint)))
     ranks.on_first_rank(lambda: folder.begin(config, start))
     batches = training_batches(

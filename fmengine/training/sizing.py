@@ -6,12 +6,14 @@ import torch
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
+from fmengine.models.cost import count_cost
 from fmengine.ranks import Ranks
 
 # A fixed figure, not the free memory: a resumed CPU run must split its batch as before to repeat bit for bit.
 CPU_ACTIVATION_BYTES = 2**30
 _GPU_RESERVE_BYTES = 4 * 2**30  # cuDNN's workspaces, the decoder's buffers and NCCL's
-_ACTIVATION_MARGIN = 1.25  # the gradients in flight, and the allocator's fragmentation
+# Peak over saved activations: gradients in flight and fragmentation, and one whole block more when recomputing.
+_MARGIN, _RECOMPUTING_MARGIN = 1.3, 1.9
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Layout:
     accumulation: int
     """Micro-batches a rank and step."""
     stage: int
+
+
+def count_workload(config: Config, device: torch.device) -> Workload:
+    """For our networks. The count takes `auto` to mean what it does on a GPU."""
+    if device.type == "cpu":
+        config = config.model_copy(update={"precision": "fp32", "kernels": "reference"})
+    cost = count_cost(config)
+    return Workload(cost.parameters, cost.train_flops_per_image, cost.saved_bytes_per_image)
 
 
 def choose_layout(config: Config, workload: Workload, ranks: Ranks) -> Layout:
@@ -67,4 +77,5 @@ def _images_that_fit(config: Config, workload: Workload, dtype: torch.dtype, ran
         usable = total * 15 // 16 if config.deterministic else free
         weights_dtype = torch.float32 if config.model.kind == "own" else dtype
         budget = usable - _GPU_RESERVE_BYTES - state_bytes(workload.parameters, weights_dtype, ranks.world_size)
-    return int(budget / (_ACTIVATION_MARGIN * workload.saved_bytes_per_image))
+    margin = _RECOMPUTING_MARGIN if config.model.activation_checkpointing else _MARGIN
+    return int(budget / (margin * workload.saved_bytes_per_image))
