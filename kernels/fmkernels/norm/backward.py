@@ -1,14 +1,14 @@
 """The norm's backward kernels.
 
-With unit = (input − centre)·rstd and dz the gradient before the activation,
+With centred = input − centre, dz the gradient before the activation, and means taken over a group,
 
-    d_input = rstd·(gain·dz − mean(gain·dz) − unit·mean(gain·dz·unit)) + d_shortcut + d_fork,
+    d_input = multiplier·dz − level − slope·centred + d_shortcut + d_fork,
+    level = mean(multiplier·dz),  slope = rstd²·mean(multiplier·dz·centred).
 
-the means being over a group. Its first `x_channels` go to `dx_ptr` and the rest to `d_skip_ptr`. If `out_pixels` is a
-quarter of `pixels`, the output and the shortcut were pooled.
+Its first `x_channels` go to `dx_ptr` and the rest to `d_skip_ptr`. POOLED says that the output and the shortcut were.
 
-With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split's Σdz, Σdz·unit and Σd_input. All the
-parameters' gradients follow from those, in a fixed order and with no atomics.
+With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split's Σdz, Σdz·centred·rstd and Σd_input.
+All the parameters' gradients follow from those, in a fixed order and with no atomics.
 """
 
 import triton
@@ -16,12 +16,13 @@ import triton.language as tl
 
 from fmkernels.norm.tiles import (
     aligned,
+    halved,
     last_program_first,
     load_partials,
     load_tile,
     load_vector,
     locate,
-    source_rows,
+    sigmoid,
     split_range,
     store_partials,
     store_tile,
@@ -30,58 +31,42 @@ from fmkernels.norm.tiles import (
 )
 from fmkernels.norm.tiling import SIZES
 
-_UNSPECIALISED = [*SIZES, "out_pixels"]
-
 
 @triton.jit
 def _load_table(table_ptr, place, channels):
-    """centre, rstd, gain and offset, each [1, LANES]."""
-    pointers, mask = (table_ptr + place.sample * 4 * channels + place.channel)[None, :], place.live[None, :]
+    """centre, multiplier, offset and rstd, each [LANES]."""
+    pointers = table_ptr + place.sample * 4 * channels + place.channel
     return (
-        tl.load(pointers, mask=mask, other=0.0),
-        tl.load(pointers + channels, mask=mask, other=0.0),
-        tl.load(pointers + 2 * channels, mask=mask, other=0.0),
-        tl.load(pointers + 3 * channels, mask=mask, other=0.0),
+        tl.load(pointers, mask=place.live, other=0.0),
+        tl.load(pointers + channels, mask=place.live, other=0.0),
+        tl.load(pointers + 2 * channels, mask=place.live, other=0.0),
+        tl.load(pointers + 3 * channels, mask=place.live, other=0.0),
     )
 
 
 @triton.jit
-def _load_gradient(ptr, sizes, place, rows, mask):
+def _load_gradient(ptr, sizes, place, rows, mask, POOLED: tl.constexpr):
     """The gradient of the output or the shortcut, taken back through the pooling if there was one."""
-    pixels, width, channels, out_pixels = sizes
-    source = source_rows(rows, width, pixels, out_pixels)
-    tile = load_tile(ptr, place.sample, source, out_pixels, place.channel, channels, mask)
-    return tile * tl.where(out_pixels == pixels, 1.0, 0.25)
+    pixels, width, channels, _ = sizes
+    if POOLED:
+        tile = 0.25 * load_tile(ptr, place.sample, halved(rows, width), pixels // 4, place.channel, channels, mask)
+    else:
+        tile = load_tile(ptr, place.sample, rows, pixels, place.channel, channels, mask)
+    return tile
 
 
 @triton.jit
-def _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask):
-    """unit and dz. Where masked, dz is zero and unit finite."""
+def _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED: tl.constexpr):
+    """centred and dz. Where masked, dz is zero and centred is finite."""
     pixels, _, channels, _ = sizes
-    centre, rstd, gain, offset = table
-    unit = (load_tile(input_ptr, place.sample, rows, pixels, place.channel, channels, mask) - centre) * rstd
-    dz = _load_gradient(d_out_ptr, sizes, place, rows, mask)
+    centre, multiplier, offset, _ = table
+    centred = load_tile(input_ptr, place.sample, rows, pixels, place.channel, channels, mask) - centre[None, :]
+    dz = _load_gradient(d_out_ptr, sizes, place, rows, mask, POOLED)
+    z = centred * multiplier[None, :] + offset[None, :]  # under the `if`, it would put barriers in the loop
     if silu:
-        z = unit * gain + offset
-        gate = tl.sigmoid(z)
+        gate = sigmoid(z)
         dz *= gate * (1.0 + z * (1.0 - gate))
-    return unit, dz
-
-
-@triton.jit
-def _write_gradient(targets, forks, sizes, x_channels, place, rows, mask, gradient):
-    """Add what reached the input by other paths, and store. Gives d_input, with zeros where masked."""
-    dx_ptr, d_skip_ptr = targets
-    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork = forks
-    pixels, _, channels, _ = sizes
-    in_x = (place.channel < x_channels)[None, :]
-    if d_skip_ptr is not None:
-        gradient += _load_gradient(d_shortcut_ptr, sizes, place, rows, mask & has_shortcut)
-        gradient += load_tile(d_fork_ptr, place.sample, rows, pixels, place.channel, channels, mask & has_fork)
-        skip_channel = place.channel - x_channels
-        store_tile(d_skip_ptr, place.sample, rows, pixels, skip_channel, channels - x_channels, mask & ~in_x, gradient)
-    store_tile(dx_ptr, place.sample, rows, pixels, place.channel, x_channels, mask & in_x, gradient)
-    return tl.where(mask, gradient, 0.0)
+    return centred, dz
 
 
 @triton.jit
@@ -90,9 +75,37 @@ def _store_sum(sums_ptr, which: tl.constexpr, place, splits, channels, sums):
     tl.store(sums_ptr + row * channels + place.channel, sums, mask=place.live)
 
 
-@triton.jit(do_not_specialize=_UNSPECIALISED)
+@triton.jit
+def _level_and_slope(dz, products, table, count, place, sums_ptr, keep_sums, splits, channels):
+    """This program's share of each group's level and slope, from tiles of dz and dz·centred. Keeps their sums."""
+    _, multiplier, _, rstd = table
+    dz_sum, product_sum = tl.sum(dz, 0), tl.sum(products, 0) * rstd
+    if keep_sums:
+        _store_sum(sums_ptr, 0, place, splits, channels, dz_sum)
+        _store_sum(sums_ptr, 1, place, splits, channels, product_sum)
+    return to_groups(multiplier * dz_sum, place) / count, to_groups(multiplier * rstd * product_sum, place) / count
+
+
+@triton.jit
+def _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, POOLED: tl.constexpr):
+    """Form d_input, with what reached the input by other paths, and store it. Gives it with zeros where masked."""
+    multiplier, level, slope = line
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr = paths
+    pixels, _, channels, x_channels = sizes
+    gradient = multiplier[None, :] * dz - (slope[None, :] * centred + level[None, :])
+    in_x = (place.channel < x_channels)[None, :]
+    if d_skip_ptr is not None:
+        gradient += _load_gradient(d_shortcut_ptr, sizes, place, rows, mask & has_shortcut, POOLED)
+        gradient += load_tile(d_fork_ptr, place.sample, rows, pixels, place.channel, channels, mask & has_fork)
+        skip_channel = place.channel - x_channels
+        store_tile(d_skip_ptr, place.sample, rows, pixels, skip_channel, channels - x_channels, mask & ~in_x, gradient)
+    store_tile(dx_ptr, place.sample, rows, pixels, place.channel, x_channels, mask & in_x, gradient)
+    return tl.where(mask, gradient, 0.0)
+
+
+@triton.jit(do_not_specialize=SIZES)
 def norm_backward(
-    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
+    input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
     d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
     pixels, width, channels, x_channels, group_width, slab, splits,
     ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
@@ -100,77 +113,65 @@ def norm_backward(
     """The single pass: the whole slab stays in registers. It never follows a pooling."""
     channels, x_channels = aligned(channels, ALIGN), aligned(x_channels, ALIGN)
     place = locate(tl.program_id(0), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, x_channels)
     rows = tl.arange(0, ROWS)
     mask = (rows < pixels)[:, None] & place.live[None, :]
-    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, pixels)
-    unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
+    centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, False)
+    count = pixels * group_width
+    level, slope = _level_and_slope(dz, dz * centred, table, count, place, sums_ptr, keep_sums, splits, channels)
 
-    _, rstd, gain, _ = table
-    dz_sum, product_sum = tl.sum(dz, 0), tl.sum(dz * unit, 0)
-    share = tl.sum(gain, 0) / (pixels * group_width)
-    level = to_channels(to_groups(share * dz_sum, place), place)[None, :]
-    slope = to_channels(to_groups(share * product_sum, place), place)[None, :]
-    forks, gradient = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork), rstd * (gain * dz - level - unit * slope)
-    gradient = _write_gradient((dx_ptr, d_skip_ptr), forks, sizes, x_channels, place, rows, mask, gradient)
+    line = (table[1], to_channels(level, place), to_channels(slope, place))
+    paths = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr)
+    gradient = _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, False)
     if keep_sums:
-        _store_sum(sums_ptr, 0, place, splits, channels, dz_sum)
-        _store_sum(sums_ptr, 1, place, splits, channels, product_sum)
         _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient, 0))
 
 
-@triton.jit(do_not_specialize=_UNSPECIALISED)
+@triton.jit(do_not_specialize=SIZES)
 def norm_backward_sums(
-    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
-    partials_ptr,  # gets this split's share of each group's two means
+    input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
+    partials_ptr,  # gets this split's share of each group's level and slope
     pixels, width, channels, x_channels, group_width, slab, splits,
-    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, POOLED: tl.constexpr,
 ):  # fmt: skip
     channels = aligned(channels, ALIGN)
     place = locate(tl.program_id(0), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
-    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, out_pixels)
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, x_channels)
     start, stop = split_range(place.split, splits, pixels)
     dz_sums, product_sums = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
     for row in range(start, stop, ROWS):
         rows = row + tl.arange(0, ROWS)
         mask = (rows < stop)[:, None] & place.live[None, :]
-        unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
+        centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
         dz_sums += dz
-        product_sums += dz * unit
-
-    _, _, gain, _ = table
-    dz_sum, product_sum = tl.sum(dz_sums, 0), tl.sum(product_sums, 0)
-    share = tl.sum(gain, 0) / (pixels * group_width)
-    level, slope = to_groups(share * dz_sum, place), to_groups(share * product_sum, place)
+        product_sums += dz * centred
+    count = pixels * group_width
+    level, slope = _level_and_slope(dz_sums, product_sums, table, count, place, sums_ptr, keep_sums, splits, channels)
     store_partials(partials_ptr, place, splits, channels // group_width, level, slope)
-    if keep_sums:
-        _store_sum(sums_ptr, 0, place, splits, channels, dz_sum)
-        _store_sum(sums_ptr, 1, place, splits, channels, product_sum)
 
 
-@triton.jit(do_not_specialize=_UNSPECIALISED)
+@triton.jit(do_not_specialize=SIZES)
 def norm_backward_apply(
-    input_ptr, table_ptr, d_out_ptr, out_pixels, silu, sums_ptr, keep_sums,
+    input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
     d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
     partials_ptr,
     pixels, width, channels, x_channels, group_width, slab, splits,
-    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, POOLED: tl.constexpr,
 ):  # fmt: skip
     channels, x_channels = aligned(channels, ALIGN), aligned(x_channels, ALIGN)
     place = locate(last_program_first(), channels, group_width, aligned(slab, ALIGN), splits, LANES, GROUPS)
-    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, out_pixels)
+    table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, x_channels)
     levels, slopes = load_partials(partials_ptr, place, splits, channels // group_width)
-    level, slope = to_channels(tl.sum(levels, 0), place)[None, :], to_channels(tl.sum(slopes, 0), place)[None, :]
+    line = (table[1], to_channels(tl.sum(levels, 0), place), to_channels(tl.sum(slopes, 0), place))
+    paths = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr)
 
-    _, rstd, gain, _ = table
-    forks = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork)
     start, stop = split_range(place.split, splits, pixels)
     gradient_sums = tl.zeros([ROWS, LANES], tl.float32)
     for row in range(start, stop, ROWS):
         rows = row + tl.arange(0, ROWS)
         mask = (rows < stop)[:, None] & place.live[None, :]
-        unit, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask)
-        gradient = rstd * (gain * dz - level - unit * slope)
-        gradient_sums += _write_gradient((dx_ptr, d_skip_ptr), forks, sizes, x_channels, place, rows, mask, gradient)
+        centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
+        gradient_sums += _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, POOLED)
     if keep_sums:
         _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient_sums, 0))
 

@@ -4,8 +4,9 @@ With `total_ptr`, the input x + x_bias + residual, then skip's channels, is writ
 it the input is x + x_bias, which is never formed: the bias only moves each channel's centre.
 
 All images are [N, pixels, channels]. `table_ptr` is [N, 4, channels] float32 and gets all that the backward pass needs
-besides the input: out = act((input − centre)·rstd·gain + offset). An absent residual has `residual_pixels` 0, and an
-absent skip has `x_channels` equal to `channels`; their pointers are then never followed.
+besides the input: centre, multiplier, offset and rstd, where out = act((input − centre)·multiplier + offset). An absent
+residual has `residual_pixels` 0, and an absent skip has `x_channels` equal to `channels`; their pointers are then never
+followed.
 """
 
 import triton
@@ -15,12 +16,13 @@ from fmkernels.fp8_conv.rounding import to_e4m3
 from fmkernels.norm.tiles import (
     MAX_SPLITS,
     aligned,
+    halved,
     last_program_first,
     load_partials,
     load_tile,
     load_vector,
     locate,
-    source_rows,
+    sigmoid,
     split_range,
     store_partials,
     store_tile,
@@ -42,10 +44,12 @@ def _read_input(sources, x_bias, sizes, place, rows, mask):
     in_x = (place.channel < x_channels)[None, :]
     tile = load_tile(x_ptr, place.sample, rows, pixels, place.channel, x_channels, mask & in_x)
     if residual_ptr is not None:
+        source, in_residual = rows, mask & in_x & (residual_pixels > 0)
+        if residual_pixels != pixels:
+            source = halved(rows, width)
         residual = load_tile(
-            residual_ptr, place.sample, source_rows(rows, width, pixels, residual_pixels), residual_pixels,
-            place.channel, x_channels, mask & in_x & (residual_pixels > 0),
-        )  # fmt: skip
+            residual_ptr, place.sample, source, residual_pixels, place.channel, x_channels, in_residual
+        )
         skip_channel = place.channel - x_channels
         skip = load_tile(skip_ptr, place.sample, rows, pixels, skip_channel, channels - x_channels, mask & ~in_x)
         tile = tl.where(mask & in_x, tile + x_bias[None, :] + residual, skip)
@@ -60,21 +64,21 @@ def _coefficients(affine, table_ptr, place, channels, centre, rstd):
     weight_ptr, bias_ptr, scale_ptr, shift_ptr, scale_stride, shift_stride = affine
     scale = 1.0 + load_vector(scale_ptr, place.sample * scale_stride + place.channel, place.live, 0.0)
     shift = load_vector(shift_ptr, place.sample * shift_stride + place.channel, place.live, 0.0)
-    gain = load_vector(weight_ptr, place.channel, place.live, 1.0) * scale
+    multiplier = load_vector(weight_ptr, place.channel, place.live, 1.0) * scale * rstd
     offset = load_vector(bias_ptr, place.channel, place.live, 0.0) * scale + shift
     pointers, mask = table_ptr + place.sample * 4 * channels + place.channel, place.live & (place.split == 0)
     tl.store(pointers, centre, mask=mask)
-    tl.store(pointers + channels, rstd, mask=mask)
-    tl.store(pointers + 2 * channels, gain, mask=mask)
-    tl.store(pointers + 3 * channels, offset, mask=mask)
-    return rstd * gain, offset
+    tl.store(pointers + channels, multiplier, mask=mask)
+    tl.store(pointers + 2 * channels, offset, mask=mask)
+    tl.store(pointers + 3 * channels, rstd, mask=mask)
+    return multiplier, offset
 
 
 @triton.jit
 def _activate(centred, multiplier, offset, silu):
     out = centred * multiplier[None, :] + offset[None, :]
     if silu:
-        out *= tl.sigmoid(out)
+        out *= sigmoid(out)
     return out
 
 

@@ -101,13 +101,13 @@ def run_backward(
     gradients = iter(outputs)
     batch, channels, height, width = total.shape
     dx, d_skip = next(gradients), next(gradients) if x_channels < channels else None
-    out_pixels, keep_sums = _pixels(d_out), any(wanted)
-    tiling = BACKWARD(height * width, channels // groups, out_pixels < height * width, total.dtype)
+    pooled, keep_sums = d_out.shape[2] < height, any(wanted)
+    tiling = BACKWARD(height * width, channels // groups, pooled, total.dtype)
     programs, splits, sizes, constants = plan(tiling, height, width, channels, x_channels, groups)
     grid = (batch * programs,)
 
     sums = _floats(total, batch, splits, 3, channels) if keep_sums else table
-    inputs = (total, table, d_out, out_pixels, silu, sums, keep_sums)
+    inputs = (total, table, d_out, silu, sums, keep_sums)
     finish: tuple[Any, ...] = (None, None, False, False, dx, None)
     if not (d_shortcut is None and d_fork is None and d_skip is None):
         forks = (_stand_in(d_shortcut, total), _stand_in(d_fork, total), d_shortcut is not None, d_fork is not None)
@@ -116,8 +116,8 @@ def run_backward(
         launch(norm_backward, grid, *inputs, *finish, *sizes, **constants)
     else:
         partials = _floats(total, batch, splits, 2, groups)
-        launch(norm_backward_sums, grid, *inputs, partials, *sizes, **constants)
-        launch(norm_backward_apply, grid, *inputs, *finish, partials, *sizes, **constants)
+        launch(norm_backward_sums, grid, *inputs, partials, *sizes, POOLED=pooled, **constants)
+        launch(norm_backward_apply, grid, *inputs, *finish, partials, *sizes, POOLED=pooled, **constants)
     if keep_sums:
         _, weight, bias, scale, _ = vectors
         targets = [next(gradients) if want else None for want in wanted]

@@ -56,11 +56,16 @@ def split_range(split, splits, pixels):
 
 
 @triton.jit
-def source_rows(rows, width, pixels, source_pixels):
-    """Where `rows` lie in another image, which is as large or has half the height and width."""
-    if source_pixels != pixels:
-        rows = rows // (2 * width) * (width // 2) + rows % width // 2
-    return rows
+def halved(rows, width):
+    """Where `rows` lie in an image of half the height and width."""
+    return rows // width // 2 * (width // 2) + rows % width // 2
+
+
+@triton.jit
+def sigmoid(z):
+    """In 5 instructions. tl.sigmoid takes 10, enough to make these kernels wait on arithmetic and not on memory."""
+    root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit

@@ -27,8 +27,9 @@ class Tiling:
     span: int = 0  # pixels in a split, unless that makes more than MAX_SPLITS; 0 for a single pass
 
 
-# 8K or 16K elements: what a program's registers hold in the backward pass, which keeps two such tiles.
-_SINGLE_PASS = (Tiling(64, 128, 8), Tiling(256, 64, 16), Tiling(1024, 16, 16))
+# 64 elements a thread: the most that fit in registers in the backward pass, which keeps two tiles. Fewer would leave the
+# sums across threads, a fixed cost, larger than the work itself.
+_SINGLE_PASS = (Tiling(64, 128, 4), Tiling(256, 64, 8), Tiling(1024, 16, 8))
 
 
 def _narrowest_slab(group_width: int) -> int:
@@ -38,7 +39,7 @@ def _narrowest_slab(group_width: int) -> int:
 
 def _two_pass(group_width: int) -> Tiling:
     lanes = max(128, _power_of_two(_narrowest_slab(group_width)))
-    return Tiling(rows=max(1, 4096 // lanes), lanes=lanes, warps=8, span=256)
+    return Tiling(rows=max(1, 2048 // lanes), lanes=lanes, warps=4, span=256)
 
 
 def _default(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Tiling:
@@ -53,11 +54,11 @@ def _candidates(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -
     default, two_pass = _default(pixels, group_width, pool, dtype), _two_pass(group_width)
     if default.span:
         yield replace(default, span=1024)
-        yield replace(default, rows=2 * default.rows, span=512)
-        yield replace(default, rows=max(1, default.rows // 2), warps=4)
+        yield replace(default, rows=2 * default.rows, warps=8, span=512)
+        yield replace(default, rows=max(1, default.rows // 2))
     else:
         yield two_pass
-        yield replace(default, warps=default.warps // 2)
+        yield replace(default, warps=2 * default.warps)
     if 2 * _narrowest_slab(group_width) <= default.lanes:
         yield replace(default, lanes=default.lanes // 2, warps=default.warps // 2)
 
