@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from fmengine.errors import FmengineError
 
 if TYPE_CHECKING:
+    from fmengine.api import fit
     from fmengine.config import load_config
     from fmengine.ode import log_likelihood, solve
     from fmengine.store import load
 
-__all__ = ["FmengineError", "load", "load_config", "log_likelihood", "solve"]
+__all__ = ["FmengineError", "fit", "load", "load_config", "log_likelihood", "solve"]
 
-_HOMES = {"load": "store", "load_config": "config", "log_likelihood": "ode", "solve": "ode"}
+_HOMES = {"fit": "api", "load": "store", "load_config": "config", "log_likelihood": "ode", "solve": "ode"}
 
 
 def __getattr__(name: str) -> Any:

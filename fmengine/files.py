@@ -18,10 +18,13 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def refuse_existing(path: Path, overwrite: bool) -> None:
+def is_taken(path: Path) -> bool:
     """An empty folder is free to use; anything else is the user's."""
-    taken = any(path.iterdir()) if path.is_dir() else path.exists()
-    if taken and not overwrite:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def refuse_existing(path: Path, overwrite: bool) -> None:
+    if is_taken(path) and not overwrite:
         raise FmengineError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 

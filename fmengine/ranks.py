@@ -1,7 +1,7 @@
 """This process's place in a job started by deepspeed, torchrun, Slurm or nothing."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -57,6 +57,23 @@ class Ranks:
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def on_every_rank(self, work: Callable[[], T]) -> T:
+        """This rank's result; but an FmengineError on any rank is raised on all."""
+        try:
+            result = work()
+        except FmengineError as error:
+            self.gather(error)
+            raise
+        if failures := [failure for failure in self.gather(None) if failure is not None]:
+            raise failures[0]
+        return result
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Only rank 0 works; every rank gets its result or its FmengineError."""
+        results: list[T] = []
+        self.on_every_rank(lambda: results.append(work()) if self.is_first else None)
+        return self.gather(results)[0][0]
 
 
 @contextmanager

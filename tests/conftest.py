@@ -19,6 +19,7 @@ def pytest_collection_modifyitems(items):
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache."""
     os.environ["FMENGINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["FMKERNELS_TUNING_DIR"] = str(tmp_path_factory.mktemp("tuning"))
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ _REFUSALS_BEFORE_BLAMING_DALI = 16
 class FolderDataset(Dataset):
     def __init__(self, root: Path, names: Names, image_size: int | None, channels: int | None) -> None:
         self._root, self._names = str(root.absolute()), names
+        self._readers: dict[torch.device, Reader] = {}
         self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         super().__init__((channels or 3, image_size or 0, image_size or 0), *classes(names))
         if image_size is None:
@@ -49,7 +50,9 @@ class FolderDataset(Dataset):
         return map(self.path, range(len(self)))
 
     def reader(self, device: torch.device) -> Reader:
-        return _FolderReader(self, device).read
+        if device not in self._readers:  # a DALI pipeline is costly to build
+            self._readers[device] = _FolderReader(self, device).read
+        return self._readers[device]
 
     def skip(self, position: int, reason: Unreadable) -> None:
         if not os.path.isdir(self._root):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from fmengine.files import cache_folder, replacing
 from fmengine.ranks import Ranks
@@ -15,11 +15,11 @@ from fmengine.ranks import Ranks
 Tensors = dict[str, Tensor]
 
 
-def weights_digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def digest(tensors: Tensors) -> str:
+    state = hashlib.sha256()
+    for tensor in tensors.values():
+        state.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return state.hexdigest()
 
 
 def cached(kind: str, key: object, compute: Callable[[], Tensors], together: bool = False) -> Tensors:

@@ -7,10 +7,10 @@ from urllib.error import URLError
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fmengine.errors import FmengineError
-from fmengine.evaluation.cache import weights_digest
+from fmengine.evaluation.cache import digest
+from fmengine.flow.pixels import resize
 
 _DINOV2 = {"dinov2": "facebook/dinov2-large"} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
@@ -33,9 +33,10 @@ class Features:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features [N, D], and class logits where the network has them."""
+        """Features [N, D], and class logits where the network has them, on the CPU."""
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # published scores are float32 ones
-            return self.network(images.to(self.device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
+            rows, logits = self.network(images.to(self.device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
+        return rows.cpu(), None if logits is None else logits.cpu()
 
 
 def load_features(name: str, device: torch.device) -> Features:
@@ -75,12 +76,12 @@ def _dinov2(source: str, device: torch.device) -> Features:
         model = Dinov2Model.from_pretrained(source, use_safetensors=True, dtype=torch.float32).eval()
     except (OSError, ValueError) as error:
         raise FmengineError(f"Cannot load DINOv2 from {source}: {str(error).splitlines()[0]}") from None
-    identity = f"{source}/{weights_digest(model)}"
+    identity = f"{source}/{digest(model.state_dict())}"
     model.to(device)
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_STD))
 
     def network(images: Tensor) -> tuple[Tensor, None]:
-        pixels = F.interpolate(images / 255, size=(224, 224), mode="bicubic", antialias=True).clamp(0, 1)
+        pixels = resize(images.permute(0, 2, 3, 1), 224).permute(0, 3, 1, 2) / 255
         return model((pixels - mean) / std).pooler_output, None
 
     return Features(source, identity, network, device)

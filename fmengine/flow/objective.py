@@ -1,7 +1,8 @@
 """A training method: a path, what the network predicts, a loss weight and a distribution of t."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class Objective:
     weight: Callable[[Coefficients], Tensor] | None = None
     logit_normal: tuple[float, float] | None = None
     """Mean and standard deviation of logit(t); None draws t uniformly."""
+    stratified: bool = False
 
     def loss(
         self,
@@ -31,10 +33,12 @@ class Objective:
         seed: int,
         step: int,
         indices: Tensor,
+        batch_size: int | None = None,
         uniform_time: bool = False,
     ) -> Tensor:
         """Eq. 14 for each sample, as a mean over its elements. Held-out losses pass `uniform_time`."""
-        t = self.draw_time(rng.keys(seed, "time", step, indices), uniform_time)
+        strata = (indices, batch_size) if self.stratified and batch_size and not uniform_time else None
+        t = self.draw_time(rng.keys(seed, "time", step, indices), uniform_time, strata)
         x0 = rng.normal(rng.keys(seed, "noise", step, indices), x1.shape[1:])
         c = self._coefficients(t, x1)
         output = self._predict(network, c.alpha * x1 + c.sigma * x0, t, cond, c)
@@ -47,14 +51,16 @@ class Objective:
         c = self._coefficients(t, x)
         return to_velocity(self.prediction, c, x, self._predict(network, x, t, cond, c))
 
-    def draw_time(self, keys: Tensor, uniform: bool = False) -> Tensor:
-        if uniform or self.logit_normal is None:
-            share = rng.uniform(keys)
-        else:
+    def draw_time(self, keys: Tensor, uniform: bool = False, strata: tuple[Tensor, int] | None = None) -> Tensor:
+        """With `strata`, (indices, batch size), sample i draws from the i-th of that many equally likely intervals."""
+        share = rng.uniform(keys).double()
+        if strata:
+            share = (strata[0] + share) / strata[1]
+        if self.logit_normal and not uniform:
             mean, std = self.logit_normal
-            share = torch.sigmoid(mean + std * rng.normal(keys))
+            share = torch.sigmoid(mean + std * math.sqrt(2) * torch.erfinv(2 * share - 1))
         start, end = self.path.time_range
-        return start + (end - start) * share
+        return (start + (end - start) * share.clamp(max=1 - 2**-24)).float()  # σ may be 0 at exactly 1
 
     def _coefficients(self, t: Tensor, like: Tensor) -> Coefficients:
         exact = torch.stack(self.path(t.double()))
@@ -73,19 +79,23 @@ def _call(network: Network, x: Tensor, t: Tensor, cond: Tensor | None) -> Tensor
 
 def build_objective(config: FlowConfig) -> Objective:
     time = (config.logit_mean, config.logit_std) if config.time_distribution == "logit-normal" else None
+    return replace(_method(config), logit_normal=time, stratified=config.stratified_time)
+
+
+def _method(config: FlowConfig) -> Objective:
     match config.method:
         case "fm-ot":
-            return Objective(OTPath(config.sigma_min), logit_normal=time)
+            return Objective(OTPath(config.sigma_min))
         case "fm-diffusion":
-            return Objective(VPPath(), logit_normal=time)
+            return Objective(VPPath())
         case "score-matching":
-            return Objective(VPPath(), "score", lambda c: c.sigma.square(), time)
+            return Objective(VPPath(), "score", lambda c: c.sigma.square())
         case "scoreflow":
-            return Objective(VPPath(), "score", lambda c: 2 * c.d_alpha / c.alpha, time)  # β(1 − t)
+            return Objective(VPPath(), "score", lambda c: 2 * c.d_alpha / c.alpha)  # β(1 − t)
         case "ddpm":
-            return Objective(VPPath(), "noise", logit_normal=time)
+            return Objective(VPPath(), "noise")
         case "fm-ve":
             # This path's velocity is σ'·noise, and σ' spans four decades: predict the unit-sized factor.
-            return Objective(VEPath(*config.ve_sigma_range), "noise", logit_normal=time)
+            return Objective(VEPath(*config.ve_sigma_range), "noise")
         case "fm-custom":
-            return Objective(FormulaPath(str(config.mu), str(config.sigma)), logit_normal=time)
+            return Objective(FormulaPath(str(config.mu), str(config.sigma)))

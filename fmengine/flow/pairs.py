@@ -8,7 +8,7 @@ from torch import Tensor
 from fmengine import rng
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.flow.pixels import dequantise, shrink
+from fmengine.flow.pixels import dequantise, resize
 
 
 class StoredBatch(Protocol):
@@ -37,7 +37,7 @@ def training_pair(config: Config, batch: StoredBatch, drop_labels: bool = True) 
 def condition(config: Config, batch: StoredBatch) -> Tensor | None:
     """What the model is told about each image: its small version, its label or nothing."""
     if config.model.low_resolution_size:
-        return dequantise(shrink(batch.x, config.model.low_resolution_size))
+        return dequantise(resize(batch.x, config.model.low_resolution_size))
     if not config.model.num_classes:
         return None
     if batch.labels is None:

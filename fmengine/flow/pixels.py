@@ -20,13 +20,14 @@ def quantise(x: Tensor) -> Tensor:
     return ((x + 1) * 128).floor().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
 
-def bits_per_dim(log_prob: Tensor, dimensions: int) -> Tensor:
+def bits_per_dim(log_prob: Tensor, dimensions: int, quantised: bool = True) -> Tensor:
     """From log p(y) in nats. A pixel's bin is 1/128 wide, which adds 7 bits."""
-    return -log_prob / (dimensions * math.log(2)) + 7
+    return -log_prob / (dimensions * math.log(2)) + (7 if quantised else 0)
 
 
-def shrink(images: Tensor, size: int) -> Tensor:
-    """The low-resolution images, rounded to 8 bits like the files that a trained model will be given."""
+def resize(images: Tensor, size: int) -> Tensor:
+    """Pillow's antialiased bicubic on any device. Like Pillow it rounds after each axis, which scores can tell."""
     planes = images.permute(0, 3, 1, 2).float()
-    small = F.interpolate(planes, size=(size, size), mode="bicubic", antialias=True)
-    return small.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+    for shape in ((planes.shape[2], size), (size, size)):
+        planes = F.interpolate(planes, shape, mode="bicubic", antialias=True).add_(0.5).floor_().clamp_(0, 255)
+    return planes.to(torch.uint8).permute(0, 2, 3, 1).contiguous()

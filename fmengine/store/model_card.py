@@ -1,4 +1,4 @@
-"""The README of an export, in the Hugging Face Hub's format. It holds numbers and fixed words, no text of the user's."""
+"""The README of an export, in the Hugging Face Hub's format. No text of the user's goes into it."""
 
 from fmengine.store.models import StoredModel
 

@@ -8,7 +8,7 @@ from fmengine import FmengineError, rng
 from fmengine.config import FlowConfig
 from fmengine.flow import FormulaPath, GuidedField, Objective, OTPath, VelocityField, build_objective
 from fmengine.flow.formula import Formula
-from fmengine.flow.pixels import dequantise, quantise, shrink
+from fmengine.flow.pixels import dequantise, quantise, resize
 
 KEYS = rng.keys(0, "test", 0, torch.arange(20_000))
 
@@ -50,6 +50,16 @@ def test_time_distributions(method):
     assert stats.kstest(objective.draw_time(KEYS, uniform=True) / end, "uniform").pvalue > 0.01
 
 
+def test_stratified_times_fill_every_interval_once():
+    times = []
+    objective = build_objective(FlowConfig(stratified_time=True))
+    for indices in torch.arange(16).split(4):
+        objective.loss(
+            lambda x, t: times.append(t) or x, torch.zeros(4, 2), seed=0, step=0, indices=indices, batch_size=16
+        )
+    assert (torch.cat(times) * 16).floor().tolist() == list(range(16))
+
+
 @pytest.mark.parametrize(
     "text", ["t**2 / (1 + t)", "-expm1(-3*t) * tanh(t)", "2**t - log(1 + t)", "(t - 2)**2", "exp(t**t)"]
 )
@@ -88,10 +98,10 @@ def test_every_pixel_dequantises_into_its_own_bin():
     assert stats.kstest(within.flatten(), "uniform").pvalue > 0.01
 
 
-def test_shrinking_is_pillows_antialiased_bicubic():
+def test_resizing_is_pillows_antialiased_bicubic():
     image = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
     expected = np.asarray(Image.fromarray(image).resize((8, 8), Image.Resampling.BICUBIC)).astype(int)
-    assert np.abs(shrink(torch.from_numpy(image)[None], 8)[0].numpy() - expected).max() <= 1
+    assert np.abs(resize(torch.from_numpy(image)[None], 8)[0].numpy() - expected).max() <= 1
 
 
 def test_guidance_is_one_pass_and_keeps_to_its_interval():

@@ -1,0 +1,56 @@
+"""The commands. Each parses, calls the library and prints; each imports what it needs only when it runs."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from fmengine.cli import demo, export, likelihood, plan, prepare, sample, score, sweep, train
+from fmengine.errors import FmengineError
+
+app = typer.Typer(
+    help="Train, sample and score Flow Matching image models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    plan.plan,
+    prepare.prepare,
+    train.train,
+    sample.sample,
+    likelihood.likelihood,
+    score.score,
+    sweep.sweep,
+    export.export,
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # DeepSpeed's launcher adds this flag; the rank is in the environment too.
+    words = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
+    ]
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(words, prog_name="fmengine")
+    except FmengineError as error:
+        _fail(str(error), getattr(error, "exit_code", 1))
+    except OSError as error:
+        _fail(
+            f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}. Put that right and run again."
+        )
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
+        _fail("The GPU ran out of memory. Give a smaller --batch-size.")
+
+
+def _fail(message: str, code: int = 1) -> NoReturn:
+    print(f"fmengine: {message}", file=sys.stderr)
+    sys.exit(code)

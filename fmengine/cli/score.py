@@ -1,0 +1,25 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fmengine.cli.options import AsJson, say_result
+
+
+def score(
+    samples: Annotated[str, Argument(help="An .npz or a folder of images.")],
+    reference: Annotated[str, Argument(help="Real images, or an .npz of Inception statistics.")],
+    features: Annotated[str, Option(help="inception, dinov2, dinov2-small, or a DINOv2 id or folder.")] = "inception",
+    as_json: AsJson = False,
+) -> None:
+    """FID and Inception Score, or the Fréchet distance on DINOv2 features."""
+    from fmengine.evaluation.scores import score_files
+    from fmengine.ranks import joined
+
+    with joined() as ranks:
+        scores = score_files(samples, reference, features, ranks.device)
+    if "fid" in scores:
+        text = f"FID {scores['fid']:.2f}, IS {scores['inception_score']:.2f} ± {scores['inception_score_std']:.2f}"
+    else:
+        text = f"Fréchet distance {scores['frechet_distance']:.2f} on {scores['features']}"
+    against = f"{scores['n_reference']:,} images" if scores["n_reference"] else "stored statistics"
+    say_result(scores, f"{text} ({scores['n_samples']:,} samples against {against})", as_json)

@@ -1,0 +1,215 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fmengine
+from fmengine import rng
+from fmengine.flow.pixels import quantise
+
+
+def samples(file):
+    return np.load(file)["arr_0"]
+
+
+def test_every_output_holds_the_same_samples(command, model, tmp_path):
+    for out in ("x.npz", "folder", "x.PNG"):
+        command("sample", model, "--n", 5, "--solver", "euler", "--nfe", 2, "--seed", 3, "--out", tmp_path / out)
+    field, x = fmengine.load(model, "cpu"), rng.normal(rng.keys(3, "sample", 0, torch.arange(5)), (3, 8, 8))
+    for t in (0.0, 0.5):
+        x = x + field(x, torch.full((5,), t)) / 2
+    stored = samples(tmp_path / "x.npz")
+    assert stored.dtype == np.uint8
+    assert np.abs(stored.astype(int) - quantise(x).numpy()).max() <= 1
+    assert np.array_equal([Image.open(file) for file in sorted((tmp_path / "folder").iterdir())], stored)
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "x.PNG"))[2:34:4, 36:68:4], stored[1])
+
+
+def test_a_sample_does_not_depend_on_how_many_are_drawn(command, model, tmp_path):
+    command("sample", model, "--n", 2, "--tol", 1e-3, "--out", tmp_path / "few.npz")
+    command("sample", model, "--n", 9, "--tol", 1e-3, "--batch-size", 2, "--out", tmp_path / "many.npz")
+    assert np.abs(samples(tmp_path / "few.npz").astype(int) - samples(tmp_path / "many.npz")[:2]).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--solver", "eulr"], "no solver 'eulr'"),
+        (["--nfe", 8, "--tol", 0.1], "not both"),
+        (["--solver", "dopri5", "--nfe", 8], "takes a tolerance"),
+        (["--solver", "rk4", "--nfe", 10], "Try 8 or 12"),
+        (["--solver", "fitted", "--nfe", 10], "sweep --fit"),
+        (["--tol", 0], "above 0"),
+        (["--guidance", 2], "model.num_classes"),
+        (["--images", "."], "super-resolution"),
+        (["--out", "x.jpg"], "Cannot write .jpg"),
+        (["--n", 10**7], "too many"),
+    ],
+)
+def test_a_bad_request_is_refused_in_a_line_and_leaves_nothing(command, model, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    printed = command("sample", model, "--out", "x.png", *words, fails=True)
+    assert message in printed
+    assert len(printed.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_command_overwrites_unasked(command, model, tmp_path):
+    for name in ("x.png", "sweep.json", "samples.png"):
+        (tmp_path / name).write_text("mine")
+    for words in (
+        ["sample", model, "--out", tmp_path / "x.png"],
+        ["sample", model, "--out", tmp_path, "--overwrite"],
+        ["sweep", model, "--out", tmp_path],
+        ["export", model, tmp_path],
+        ["demo", "--out", tmp_path],
+    ):
+        assert str(tmp_path) in command(*words, fails=True)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"] * 3
+    command("sample", model, "--n", 1, "--nfe", 2, "--out", tmp_path / "x.png", "--overwrite")
+    assert Image.open(tmp_path / "x.png").format == "PNG"
+
+
+def test_failed_samples_are_named_and_left_out(command, as_trained, tmp_path, monkeypatch):
+    field = as_trained(lambda x, t, label: x * 0 / (label != 1).view(-1, 1, 1, 1), "model.num_classes=3")
+    monkeypatch.setattr("fmengine.evaluation.runtime.load", lambda *_: field)
+    assert "numbers 1, 4" in command("sample", "run", "--n", 6, "--out", tmp_path / "x.npz", fails=True)
+    assert np.load(tmp_path / "x.npz")["arr_1"].tolist() == [0, 2, 0, 2]
+    assert "Every solve failed" in command("sample", "run", "--label", 1, "--out", tmp_path / "y.npz", fails=True)
+    assert [file.name for file in tmp_path.iterdir()] == ["x.npz"]
+
+
+def test_guidance_counts_both_halves(command, make_model, tmp_path):
+    model = make_model("model.num_classes=3")
+    common = ["sample", model, "--n", 3, "--solver", "euler"]
+    command(*common, "--nfe", 4, "--out", tmp_path / "plain.npz")
+    assert "8 NFE" in command(*common, "--nfe", 8, "--guidance", 500, "--out", tmp_path / "guided.npz")
+    command(*common, "--nfe", 8, "--guidance", 500, "--guidance-interval", 0.8, 1, "--out", tmp_path / "late.npz")
+    plain, guided, late = (samples(tmp_path / f"{name}.npz").astype(int) for name in ("plain", "guided", "late"))
+    assert np.abs(late - plain).max() <= 1 < np.abs(guided - plain).max()
+
+
+def test_super_resolution_from_small_files_and_from_originals(command, make_model, images, tmp_path):
+    model = make_model("data.image_size=16", "model.low_resolution_size=4")
+    originals = np.load(images)["images"]
+    printed = command("sample", model, "--originals", images, "--nfe", 2, "--out", tmp_path / "x.npz")
+    errors = ((samples(tmp_path / "x.npz") - originals.astype(float)) ** 2).mean((1, 2, 3))
+    assert f"PSNR {(10 * np.log10(255**2 / errors)).mean():.2f} dB" in printed
+
+    (tmp_path / "small" / "é").mkdir(parents=True)
+    for name in ("a.png", "a.bmp", "é/b c.jpg"):
+        Image.fromarray(originals[0, :4, :4]).save(tmp_path / "small" / name)
+    command("sample", model, "--images", tmp_path / "small", "--nfe", 2, "--out", tmp_path / "large")
+    written = {
+        str(file.relative_to(tmp_path / "large")): Image.open(file).size for file in (tmp_path / "large").rglob("*.png")
+    }
+    assert written == dict.fromkeys(["a.png", "a-2.png", "é/b c.png"], (16, 16))
+
+
+def test_likelihood_reports_how_it_was_measured(command, model, images):
+    result = json.loads(command("likelihood", model, "--data", images, "--n", 3, "--k", 2, "--tol", 1e-3, "--json"))
+    assert {key: result[key] for key in ("n", "k", "probes", "tolerance")} == {
+        "n": 3,
+        "k": 2,
+        "probes": 1,
+        "tolerance": 1e-3,
+    }
+    assert result["precision"] == ("fp16" if torch.cuda.is_available() else "fp32")
+    assert 7 < result["bpd"] <= result["bpd_k1"] < 10
+    assert result["stderr"] > 0 and result["nfe"] >= 7
+
+
+def test_sweep_of_two_runs_with_one_name(command, make_model, tmp_path):
+    runs = make_model(), make_model("flow.method=fm-diffusion", "data.channels=1")
+    command("sweep", *runs, "--out", tmp_path, "--n", 2, "--nfe", 4, "--nfe", 8, "--tol", 0.01, "--reference-nfe", 32)
+    report = json.loads((tmp_path / "sweep.json").read_text())
+    assert len(report["runs"]) == 2
+    for name, run in report["runs"].items():
+        coarse, fine = (point["mse"] for point in run["points"] if point["solver"] == "euler")
+        assert fine < coarse / 2
+        assert Image.open(tmp_path / f"strip-{name}.png").width > 100
+
+
+def test_sweep_of_points_draws_the_plane(command, make_model, tmp_path):
+    command("sweep", make_model(preset="checkerboard"), "--out", tmp_path, "--solver", "euler", "--reference-nfe", 32)
+    assert {file.name for file in tmp_path.iterdir()} == {"sweep.json", "sweep.png", "plane-model.png"}
+
+
+def test_a_fitted_solver_is_stored_used_and_exported(command, make_model, tmp_path):
+    model = make_model()
+    fit = ["--fit", "--fit-n", 4, "--nfe", 4, "--solver", "euler", "--reference-nfe", 32]
+    command("sweep", model, "--out", tmp_path / "sweep", "--n", 2, *fit)
+    euler, fitted = json.loads((tmp_path / "sweep" / "sweep.json").read_text())["runs"]["model"]["points"]
+    assert fitted["mse"] < euler["mse"] / 2
+    command("export", model, tmp_path / "export")
+    assert "(fitted, 4 NFE" in command("sample", tmp_path / "export", "--n", 1, "--nfe", 4, "--out", tmp_path / "a.png")
+    assert "(multistep, 5 NFE" in command("sample", model, "--n", 1, "--nfe", 5, "--out", tmp_path / "b.png")
+    stored = json.loads((model / "solvers.json").read_text())
+    stored["solvers"][0]["step"] = 0  # as if the run had trained on since
+    (model / "solvers.json").write_text(json.dumps(stored))
+    assert "(multistep, 4 NFE" in command("sample", model, "--n", 1, "--nfe", 4, "--out", tmp_path / "c.png")
+
+
+@pytest.mark.parametrize("settings", [[], ["model.num_classes=3"], ["model.low_resolution_size=4"]])
+def test_the_model_cards_example_runs(command, make_model, tmp_path, settings):
+    command("export", make_model(*settings), tmp_path / "export")
+    code = (tmp_path / "export" / "README.md").read_text().split("```python")[1].split("```")[0]
+    names = {}
+    exec(code.replace("path/to/this/folder", str(tmp_path / "export")), names)
+    assert names["x"].shape == (4, 3, 8, 8) and names["x"].isfinite().all()
+
+
+def test_two_ranks_give_one_ranks_results(command, model, images, tmp_path):
+    def commands(out):
+        sample = ["sample", model, "--n", 7, "--nfe", 4, "--out", out / "x.npz"]
+        likelihood = ["likelihood", model, "--data", images, "--k", 4, "--tol", 0.01, "--json"]
+        sweep = [
+            "sweep",
+            model,
+            "--n",
+            5,
+            "--nfe",
+            4,
+            "--solver",
+            "euler",
+            "--reference-nfe",
+            8,
+            "--out",
+            out / "sweep",
+        ]
+        return [[*map(str, words), "--batch-size", "2"] for words in (sample, likelihood, sweep)]
+
+    script = tmp_path / "job.py"
+    script.write_text(
+        "from fmengine.cli import app\nfrom fmengine.ranks import joined\n"
+        f"with joined():\n    for words in {commands(tmp_path / 'two')}:\n        app(words, standalone_mode=False)\n"
+    )
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    job = subprocess.run([*launcher, script], capture_output=True, text=True, timeout=300)
+    assert job.returncode == 0, job.stderr
+    alone = [command(*words) for words in commands(tmp_path / "one")]
+    assert np.array_equal(samples(tmp_path / "one" / "x.npz"), samples(tmp_path / "two" / "x.npz"))
+    (together,) = (json.loads(line) for line in job.stdout.splitlines() if line.startswith("{"))
+    assert together["bpd"] == pytest.approx(json.loads(alone[1])["bpd"], abs=1e-6)
+    one, two = (
+        json.loads((tmp_path / name / "sweep" / "sweep.json").read_text())["runs"]["model"] for name in ("one", "two")
+    )
+    assert one["points"][0]["mse"] == pytest.approx(two["points"][0]["mse"], rel=1e-3)
+
+
+def test_plan_counts_the_papers_network(command):
+    plan = json.loads(command("plan", "--config", "in128", "--json"))
+    assert plan["parameters"] == 542_804_483
+    assert 0.9 < plan["train_flops_per_image"] / (3 * 798.1e9) < 0.97
+    assert plan["non_matmul_bytes_per_image"] <= 3e9
