@@ -14,13 +14,13 @@ from torch import Tensor
 from fmengine.errors import FmengineError
 from fmengine.ode import samples
 from fmengine.ode.adaptive import AdaptiveStepper
-from fmengine.ode.dynamics import Flow
+from fmengine.ode.dynamics import Flow, evaluations_per_call
 from fmengine.ode.external import ExternalStepper
 from fmengine.ode.fixed import FixedStepper
 from fmengine.ode.graphs import Graphs
 from fmengine.ode.options import FIXED_SOLVERS, Options
 from fmengine.ode.samples import Progress, Rows, Samples, per_sample
-from fmengine.ode.schedules import build_schedule
+from fmengine.ode.schedules import Schedule, build_schedule
 from fmengine.ode.slots import Slots
 from fmengine.ode.span import Span
 
@@ -33,12 +33,15 @@ class Stepper(Protocol):
 class Driver:
     """Integrates one flow with one set of options, as often as asked."""
 
-    def __init__(self, flow: Flow, span: Span, options: Options) -> None:
+    def __init__(self, flow: Flow, span: Span, options: Options, schedule: Schedule | None = None) -> None:
         self._flow = flow
         self._span = span
         self.options = options
-        self._evaluations_per_call: int = getattr(flow.field, "evaluations_per_call", 1)
+        self._evaluations_per_call: int = evaluations_per_call(flow.field)
         self._steps = options.frames - 1 if options.adaptive else options.grid_steps(self._evaluations_per_call)
+        if schedule is None and options.solver in FIXED_SOLVERS:
+            schedule = build_schedule(options.solver, span, self._steps, options.shift)
+        self._schedule = schedule
         self._built_for: object = None
         self._latest_stream: object = None
         self.graphs: Graphs | None = None
@@ -47,7 +50,7 @@ class Driver:
     @property
     def _grid(self) -> np.ndarray:
         """The times of a trajectory."""
-        return self._span.grid(self._steps, self.options.shift)
+        return self._schedule.grid if self._schedule else self._span.grid(self._steps, self.options.shift)
 
     def _integrate(self, batches: Iterable[Samples | Tensor], progress: Progress | None) -> Iterator[Rows]:
         """One result for each batch, in order. The scope is left before each is handed over."""
@@ -125,9 +128,8 @@ class Driver:
         like = samples.empty_like(piece, 0)
         if options.solver == "dopri5":
             self._stepper: Stepper = Slots(AdaptiveStepper(flow, span, options, like, capacity), span, capacity, graphs)
-        elif ours:
-            schedule = build_schedule(options.solver, span, self._steps, options.shift)
-            self._stepper = FixedStepper(flow, schedule, span, options, like, capacity, graphs)
+        elif self._schedule:
+            self._stepper = FixedStepper(flow, self._schedule, span, options, like, capacity, graphs)
         else:
             self._stepper = ExternalStepper(flow, span, options, self._grid)
         self.graphs, self._built_for = graphs, wanted

@@ -18,6 +18,11 @@ Field = Callable[..., Tensor]
 _MOST_CAPTURED_BACKWARDS = 32  # a graph holds a copy of the network's launches for each, at every stage
 
 
+def evaluations_per_call(field: Field) -> int:
+    """What one call adds to a sample's NFE: 2 for a guided field, say."""
+    return getattr(field, "evaluations_per_call", 1)
+
+
 class Flow:
     """dx/dt = field(x, t)."""
 

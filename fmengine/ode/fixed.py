@@ -39,8 +39,10 @@ class FixedStepper:
             size, steps = samples.count(piece), len(self._plans)
             rows = samples.window(self._rows, 0, size)
             samples.assign(rows, piece)
-            for slopes in self._slopes:
-                slopes.zero_()  # the first steps give missing history no weight, but 0 × NaN is NaN
+            if carried := self._schedule.carried:
+                for slopes in self._slopes:
+                    slopes.zero_()  # missing history has no weight, but 0 × NaN is NaN
+                self._slopes[0][carried - 1, :size] = rows["x"]
             frames = [rows["x"].clone()] if self._options.trajectory else []
             step = self._bind(rows)
             for taken, plan in enumerate(self._plans, 1):

@@ -20,6 +20,9 @@ class Recorder(Protocol):
     def capture(self, work: Work) -> Work:
         """Record the work without running it, and return its replay."""
 
+    def crowded(self) -> bool:
+        """Whether an eager run might not fit in memory beside the graphs."""
+
 
 class CudaRecorder:
     """All graphs share one memory pool. Any order of replay is safe, since none keeps a result in it."""
@@ -45,6 +48,10 @@ class CudaRecorder:
             # The random generator leaves capture mode only at the end of a capture that succeeds.
             self._record(lambda: torch.zeros(1, device=self._device), None)
             raise
+
+    def crowded(self) -> bool:
+        free, _ = torch.cuda.mem_get_info(self._device)
+        return free < torch.cuda.memory_reserved(self._device)
 
     def _record(self, work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE | None") -> Work:
         graph = torch.cuda.CUDAGraph()
@@ -85,11 +92,14 @@ class Graphs:
         self.replays = 0
         self._reset()
 
-    def _reset(self) -> None:
+    def _drop_graphs(self) -> None:
         self._graphs: dict[Hashable, Work] = {}
+        self._recorder = recorder_for(self._device)  # a new pool: torch cannot reuse one whose graphs are all gone
+
+    def _reset(self) -> None:
+        self._drop_graphs()
         self._warm: set[Hashable] = set()
         self._audited = False
-        self._recorder = recorder_for(self._device)  # a new pool: torch cannot reuse one whose graphs are all gone
         self.eager_reason: str | None = None
         if self._obstacle or self._recorder is None:
             self._give_up(self._obstacle or f"the samples are on {self._device}")
@@ -115,10 +125,15 @@ class Graphs:
             self._capture(self._recorder, key, work)
             self.run(key, work)
         else:
-            # The very first run may compile or fill a cache, which an audit would hold against the field.
-            audit = self._warm and not self._audited
-            self._recorder.warm_up(functools.partial(self._audit, work) if audit else work)
-            self._warm.add(key)
+            self._warm_up(self._recorder, key, work)
+
+    def _warm_up(self, recorder: Recorder, key: Hashable, work: Work) -> None:
+        if self._graphs and recorder.crowded():
+            self._drop_graphs()  # eager work cannot borrow their pool. Those still needed will be captured again
+        # The very first run may compile or fill a cache, which an audit would hold against the field.
+        audit = self._warm and not self._audited
+        recorder.warm_up(functools.partial(self._audit, work) if audit else work)
+        self._warm.add(key)
 
     def _audit(self, work: Work) -> None:
         self._state = self._snapshot()

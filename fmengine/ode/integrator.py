@@ -1,17 +1,21 @@
 """Sampling: `solve`, and the object behind it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fmengine.errors import FmengineError
 from fmengine.ode.driver import Driver, fit_batch_size
-from fmengine.ode.dynamics import Field, Flow
+from fmengine.ode.dynamics import Field, Flow, evaluations_per_call
+from fmengine.ode.fitted import FittedSolver
 from fmengine.ode.options import Options
 from fmengine.ode.samples import Progress, Samples, Status
 from fmengine.ode.span import Span
+
+Solver = str | Mapping[str, Any]  # a name, or what `fit_solver` returned
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,13 @@ class Solution:
 class Integrator(Driver):
     """Solves dx/dt = field(x, t) again and again on the same buffers and CUDA graphs. `Options` has the keywords."""
 
-    def __init__(self, field: Field, solver: str = "dopri5", **options: Any) -> None:
+    def __init__(self, field: Field, solver: Solver = "dopri5", **options: Any) -> None:
+        schedule = None
+        if isinstance(solver, Mapping):
+            fitted = FittedSolver.read(solver)
+            solver, schedule, options = "multistep", fitted.schedule(), _options_for(fitted, field, options)
         settings = Options.from_keywords(solver=solver, **options)
-        super().__init__(Flow(field), Span.of(field, settings.time_range), settings)
+        super().__init__(Flow(field), Span.of(field, settings.time_range), settings, schedule)
 
     def __call__(self, x0: Tensor, cond: Tensor | None = None, progress: Progress | None = None) -> Solution:
         return next(self.stream([Samples(x0, cond)], progress))
@@ -48,7 +56,7 @@ class Integrator(Driver):
 def solve(
     field: Field,
     x0: Tensor,
-    solver: str = "dopri5",
+    solver: Solver = "dopri5",
     atol: float = Options.atol,
     rtol: float = Options.rtol,
     nfe: int | None = None,
@@ -62,3 +70,16 @@ def solve(
     The result carries no gradient.
     """
     return Integrator(field, solver, atol=atol, rtol=rtol, nfe=nfe, **fit_batch_size(options, x0))(x0, cond, progress)
+
+
+def _options_for(fitted: FittedSolver, field: Field, options: dict[str, Any]) -> dict[str, Any]:
+    """A fitted solver settles the budget and the grid, so the caller and the field can only agree or be wrong."""
+    span, steps = Span.of(field, options.get("time_range")), len(fitted.weights)
+    settled = {"nfe": fitted.nfe, "steps": steps, "shift": 1, "time_range": (fitted.grid[0], fitted.grid[-1])}
+    asked = options | {"time_range": (span.start, span.end)}
+    for name, value in settled.items():
+        if asked.get(name) not in (None, value):
+            raise FmengineError(f"This solver was fitted with {name}={value}, not {asked[name]}. Fit another for that.")
+    if steps * evaluations_per_call(field) != fitted.nfe:
+        raise FmengineError("This solver was fitted to a field with another evaluations_per_call. Fit it again.")
+    return options | {"nfe": fitted.nfe, "steps": None}

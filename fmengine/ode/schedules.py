@@ -16,7 +16,8 @@ _CORRECTOR_SLOPES = 4
 class Schedule:
     """Stage j of step i evaluates the field at (x, times[i, j]), then adds weights[i, j] · slopes to x.
 
-    Slopes are listed oldest first: those carried over from earlier steps, then this step's.
+    Slopes are listed oldest first: those carried over from earlier steps, then this step's. x0 stands in for
+    the slope before the first, and zeros for any before that.
     """
 
     grid: np.ndarray  # [steps + 1]: the time that x has reached before and after each step

@@ -48,6 +48,9 @@ class StandInRecorder:
     def warm_up(self, work):
         work()
 
+    def crowded(self):
+        return False
+
     def capture(self, work):
         tape = Tape()
         try:

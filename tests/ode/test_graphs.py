@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from ode_fields import noise, rotation, tiny_field
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 
 from fmengine import FmengineError
 from fmengine.ode import Integrator, LikelihoodEstimator
+from fmengine.ode.graphs import CudaRecorder
 
 METHODS = {
     "dopri5": lambda field, **options: Integrator(field, trajectory=True, atol=1e-3, rtol=1e-3, **options),
@@ -29,6 +31,9 @@ def place(request, monkeypatch):
     return torch.device(request.param)
 
 
+TABLE = np.ones(1)
+
+
 class Swirl(nn.Module):
     """Elementwise throughout, so that padding a batch cannot change its rounding."""
 
@@ -36,9 +41,10 @@ class Swirl(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.tensor([0.5, -1.0]))
         self.gain = 1.0
+        self.bend = torch.abs
 
     def forward(self, x, t, turns):
-        return rotation(x, t, turns) + self.gain * self.weight * x.flip(1) * t[:, None]
+        return rotation(x, t, turns) + self.gain * TABLE.item(0) * self.weight * x.flip(1) * self.bend(t[:, None])
 
 
 def problem(place, count=7):
@@ -65,12 +71,25 @@ def test_graphs_are_kept_across_calls(place):
     assert 0 < captures[2] == captures[3] <= 5  # the start, and steps of 7, 4, 2 and 1 samples
 
 
+def test_graphs_make_way_for_a_warm_up_when_memory_is_short(place, monkeypatch):
+    field = Swirl().to(place)
+    roomy, crowded = (METHODS["dopri5"](field, batch_size=4) for _ in range(2))
+    expected = [roomy(*problem(place)) for _ in range(2)]
+    for recorder in (StandInRecorder, CudaRecorder):
+        monkeypatch.setattr(recorder, "crowded", lambda self: True)
+    for solution in expected:
+        assert_same(crowded(*problem(place)), solution)
+    assert crowded.graphs.captures > roomy.graphs.captures
+
+
 CHANGES = {
     "loaded": lambda field: field.load_state_dict({"weight": 2 * field.weight}),
     "written unseen": lambda field: field.weight.data.mul_(2),
     "moved": lambda field: setattr(field.weight, "data", 2 * field.weight.data),
     "replaced": lambda field: field.load_state_dict({"weight": 2 * field.weight}, assign=True),
     "setting": lambda field: setattr(field, "gain", 2.0),
+    "function": lambda field: setattr(field, "bend", torch.neg),
+    "global array": lambda field: np.negative(TABLE, out=TABLE),
 }
 
 
