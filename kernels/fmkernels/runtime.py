@@ -62,7 +62,7 @@ def define_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]],
 def refuse_double_backward() -> None:
     """Call first in a backward pass: its kernels record no graph, so a second derivative would be silently wrong."""
     if torch.is_grad_enabled():
-        raise ValueError("the Triton kernels have no second derivative; use backend='reference' with create_graph=True")
+        raise ValueError("the fused kernels have no second derivative; use backend='reference' with create_graph=True")
 
 
 @dataclass(frozen=True)

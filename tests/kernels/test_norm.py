@@ -1,4 +1,4 @@
-"""The norm ops on both back ends, against float64 PyTorch."""
+"""The norm ops on every back end, against float64 PyTorch."""
 
 import random
 
@@ -12,7 +12,7 @@ from fmkernels.fp8_conv.rounding import quantise
 from fmkernels.norm import tiling
 from fmkernels.runtime import record_launches
 
-BACKENDS = ["triton", "reference"]
+BACKENDS = ["triton", "reference", "auto"]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fmkernels.fp8_conv import has_fp8
-from fmkernels.norm import reference
+from fmkernels.norm import cpu, reference
 from fmkernels.norm.launchers import run_backward, run_forward
 from fmkernels.runtime import refuse_double_backward, use_triton
 
@@ -72,20 +72,21 @@ def fused_norm(
     _check_vectors(x, skip, groups, x_bias, weight, bias, scale, shift)
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', not {activation!r}")
-    silu, quantised = activation == "silu", None
+    silu, keep_total = activation == "silu", keep_input or pool or residual is not None or skip is not None
     if use_triton(backend, x):
-        keep_total = keep_input or pool or residual is not None or skip is not None
         quantise = quantise and has_fp8(x.device)
         out, shortcut, fork, quantised = _FusedNorm.apply(
             x, residual, skip, x_bias, weight, bias, scale, shift, groups, float(eps), silu, keep_total, pool, quantise
         )
-    else:
-        shortcut = fork = reference.join(x, x_bias, residual, skip)
-        out = reference.normalise(fork, groups, weight, bias, eps, scale, shift, silu)
-        if pool:
-            out, shortcut = F.avg_pool2d(out, 2), F.avg_pool2d(fork, 2)
-        out = out.to(x.dtype)
-    return Normed(out, shortcut, fork, quantised) if keep_input else Normed(out, None, None, quantised)
+        return Normed(out, shortcut, fork, quantised) if keep_input else Normed(out, quantised=quantised)
+
+    by_hand = backend == "auto" and cpu.suits(x)
+    late_bias = by_hand and not keep_total
+    total = x if late_bias else reference.join(x, x_bias, residual, skip)
+    arguments = (total, *reference.gain_and_offset(total, weight, bias, scale, shift), groups, eps, silu)
+    out = cpu.Normalise.apply(*arguments, x_bias if late_bias else None) if by_hand else reference.normalise(*arguments)
+    out, shortcut = (F.avg_pool2d(out, 2), F.avg_pool2d(total, 2)) if pool else (out, total)
+    return Normed(out.to(x.dtype), shortcut, total) if keep_input else Normed(out.to(x.dtype))
 
 
 def _check_images(x: Tensor, residual: Tensor | None, skip: Tensor | None, pool: bool) -> None:

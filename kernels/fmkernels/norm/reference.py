@@ -1,4 +1,4 @@
-"""What the norm kernels compute, in PyTorch. It is also what runs on a CPU."""
+"""What the norm kernels compute, in plain PyTorch that every kind of differentiation can follow."""
 
 import torch
 import torch.nn.functional as F
@@ -14,39 +14,34 @@ def join(x: Tensor, x_bias: Tensor | None, residual: Tensor | None, skip: Tensor
     return total if skip is None else torch.cat([total, skip], dim=1)
 
 
-def normalise(
-    x: Tensor,
-    groups: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    silu: bool,
-) -> Tensor:
-    """act(norm(x)·(1 + scale) + shift), computed in at least float32."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+def gain_and_offset(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None, shift: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The norm's affine map and the modulation as one map, [N, C, 1, 1], in at least float32."""
+    factor = x.new_ones(x.shape[:2], dtype=torch.promote_types(x.dtype, torch.float32))
+    factor = factor if scale is None else factor + scale
+    gain = factor if weight is None else factor * weight
+    offset = torch.zeros_like(factor) if bias is None else factor * bias
+    offset = offset if shift is None else offset + shift
+    return gain[:, :, None, None], offset[:, :, None, None]
+
+
+def normalise(x: Tensor, gain: Tensor, offset: Tensor, groups: int, eps: float, silu: bool) -> Tensor:
+    """act(norm(x)·gain + offset), in gain's dtype."""
     # Not F.group_norm: in channels-last memory on a CPU it is several times slower, and it takes the variance as
     # E[x²] − E[x]², which cancels when the mean dwarfs the spread.
-    centred = x + -_group_mean(x, groups)  # the gradient of a subtraction would take one more pass
-    multiplier = (_group_mean(centred * centred, groups) + eps).rsqrt()
-    offset = torch.zeros_like(multiplier)
-    if weight is not None:
-        multiplier = multiplier * weight[:, None, None]
-    if bias is not None:
-        offset = offset + bias[:, None, None]
-    if scale is not None:
-        gain = 1 + scale.to(x.dtype)[:, :, None, None]
-        multiplier, offset = multiplier * gain, offset * gain
-    if shift is not None:
-        offset = offset + shift[:, :, None, None]
-    out = torch.addcmul(offset, centred, multiplier)
+    x, pixels = x.to(gain.dtype), x.shape[2] * x.shape[3]
+    centred = x - group_mean(channel_sums(x), groups, pixels)
+    rstd = (group_mean(channel_sums(centred * centred), groups, pixels) + eps).rsqrt()
+    out = torch.addcmul(offset, centred, rstd * gain)
     return F.silu(out) if silu else out
 
 
-def _group_mean(x: Tensor, groups: int) -> Tensor:
-    """[N, C, H, W] to [N, C, 1, 1]: the mean over each channel's group."""
-    batch, channels, height, width = x.shape
-    sums = x.sum((2, 3)).view(batch, groups, channels // groups)
-    means = sums.mean(2, keepdim=True) / (height * width)
-    return means.expand_as(sums).reshape(batch, channels, 1, 1)
+def channel_sums(x: Tensor) -> Tensor:
+    return x.sum((2, 3), keepdim=True)
+
+
+def group_mean(sums: Tensor, groups: int, pixels: int) -> Tensor:
+    """From each channel's sum to the mean over its group, both [N, C, 1, 1]."""
+    grouped = sums.view(sums.shape[0], groups, sums.shape[1] // groups)
+    return (grouped.mean(2, keepdim=True) / pixels).expand_as(grouped).reshape(sums.shape)
