@@ -45,8 +45,15 @@ def cuobjdump(compiled, flag):
 
 def machine_code(compiled):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(compiled, "-res-usage")))
-    instructions = re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]+)", cuobjdump(compiled, "-sass"))
-    return {"registers": int(usage["REG"]), "stack_bytes": int(usage["STACK"]), "instructions": sorted({*instructions})}
+    ptx = compiled.asm["ptx"]
+    # Disassembly costs as much as compiling, so it is kept for kernels that multiply matrices.
+    sass = cuobjdump(compiled, "-sass") if "mma" in ptx else ""
+    return {
+        "registers": int(usage["REG"]),
+        "stack_bytes": int(usage["STACK"]),  # where spills go
+        "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.cg", ptx)),
+        "instructions": sorted(set(re.findall(r"\s([HQ]G?MMA)\.", sass))),
+    }
 
 
 def compile_launches(launches, architecture):

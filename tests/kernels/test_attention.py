@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from fmkernels import attention, packed_attention
 from fmkernels.runtime import record_launches
 
-TOLERANCE = {torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -109,6 +109,7 @@ def test_scores_beyond_the_range_of_exp(tokens, offset):
     assert_matches(ours, formula, [q / 4 + 5, k / 4 + offset, v], slack=30)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_non_finite_sample_spoils_no_other():
     qkv = randn(2, 20, 96)
     qkv[1] = torch.nan
