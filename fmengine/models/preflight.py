@@ -134,6 +134,5 @@ def _checked(
 
 def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     # Inputs have unit size, so a result far below that is a sum that cancels, such as a bias's gradient before a norm.
-    return (actual.detach().float() - expected.detach()).norm() / expected.detach().norm().clamp(
-        min=expected.numel() ** 0.5
-    )
+    least_size = (1.0 if expected.dim() == 1 else 0.03) * expected.numel() ** 0.5
+    return (actual.detach().float() - expected.detach()).norm() / expected.detach().norm().clamp(min=least_size)

@@ -11,6 +11,10 @@ With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split'
 All the parameters' gradients follow from those, in a fixed order and with no atomics.
 """
 
+# Triton reads annotations as types to compile for, so run-time arguments have none.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -9,6 +9,10 @@ residual has `residual_pixels` 0, and an absent skip has `x_channels` equal to `
 followed.
 """
 
+# Triton reads annotations as types to compile for, so run-time arguments have none.
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -21,7 +21,7 @@ def _image(like: Tensor, channels: int, shrink: int = 1, dtype: torch.dtype | No
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
+    return torch.empty(shape, dtype=torch.float32, device=like.device)
 
 
 def _pixels(image: Tensor | None) -> int:
@@ -85,7 +85,10 @@ def _backward_outputs(
     total: Tensor, x_channels: int, vectors: list[Tensor | None], wanted: list[bool], *_: Any
 ) -> list[Tensor]:
     outputs = [_image(total, channels) for channels in (x_channels, total.shape[1] - x_channels) if channels]
-    return outputs + [each.new_empty(each.shape) for each, want in zip(vectors, wanted, strict=True) if want]  # type: ignore[union-attr]
+    for vector, want in zip(vectors, wanted, strict=True):
+        if want and vector is not None:
+            outputs.append(torch.empty(vector.shape, dtype=vector.dtype, device=vector.device))
+    return outputs
 
 
 @define_op("norm_backward", fake=_backward_outputs)

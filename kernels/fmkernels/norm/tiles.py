@@ -1,5 +1,9 @@
 """Device-side helpers of the norm kernels: where a program works, its loads and stores, and sums over groups."""
 
+# Triton reads annotations as types to compile for, so run-time arguments have none.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
 from typing import NamedTuple
 
 import triton

@@ -27,8 +27,8 @@ class Tiling:
     span: int = 0  # pixels in a split, unless that makes more than MAX_SPLITS; 0 for a single pass
 
 
-# 64 elements a thread: the most that fit in registers in the backward pass, which keeps two tiles. Fewer would leave the
-# sums across threads, a fixed cost, larger than the work itself.
+# 64 elements a thread: the most that fit in registers in the backward pass, which keeps two tiles. Fewer would leave
+# the sums across threads, a fixed cost, larger than the work itself.
 _SINGLE_PASS = (Tiling(64, 128, 4), Tiling(256, 64, 8), Tiling(1024, 16, 8))
 
 

@@ -1,0 +1,174 @@
+"""A trained U-Net as diffusers' `UNet2DModel` and flow-matching scheduler. Writing them needs no diffusers.
+
+diffusers runs time the other way: its sigma is 1 − t, its network reads `time_scale`·sigma, and the output is
+dx/dsigma. Both changes fold into the weights.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fmengine.config import Config
+from fmengine.errors import FmengineError
+from fmengine.models.build import meta_network
+from fmengine.models.layers import sinusoid
+from fmengine.store.models import StoredModel
+
+DIFFUSERS_USAGE = '''
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, UNet2DModel
+
+unet = UNet2DModel.from_pretrained("path/to/this/folder", subfolder="unet")
+scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained("path/to/this/folder", subfolder="scheduler")
+
+
+@torch.no_grad()
+def sample(n, steps=50, labels=None, low_resolution=None):
+    """Images in [-1, 1]. Give labels or low-resolution images if the model has that condition."""
+    side = unet.config.sample_size
+    x = torch.randn(n, unet.config.out_channels, side, side)
+    extra = [] if low_resolution is None else [torch.nn.functional.interpolate(low_resolution, side, mode="bilinear")]
+    scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)])  # equal steps, as in fmengine
+    for t in scheduler.timesteps:
+        x = scheduler.step(unet(torch.cat([x, *extra], 1), t, labels).sample, t, x).prev_sample
+    return x
+'''
+
+# The scheduler's own grid ends at sigma = 1 / time_scale, and takes the rest of the way in one step.
+_LEAST_TIME_SCALE = 100
+_OUTSIDE_BLOCKS = {
+    "time.0": "time_embedding.linear_1",
+    "time.2": "time_embedding.linear_2",
+    "labels": "class_embedding",
+    "stem": "conv_in",
+    "norm": "conv_norm_out",
+    "head": "conv_out",
+}
+_INSIDE_BLOCKS = {"shortcut": "conv_shortcut", "norm": "group_norm", "projection": "to_out.0"}
+
+
+def write_diffusers(model: StoredModel, out: Path) -> None:
+    """Write `out/unet` and `out/scheduler`, or raise FmengineError if diffusers cannot express the model."""
+    config = model.config
+    _refuse_inexpressible(config)
+    model.check_fits(meta_network(config, torch.float32))
+    scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "num_train_timesteps": int(config.model.time_scale)}
+    for file, settings in {
+        "unet/config.json": unet_settings(config),
+        "scheduler/scheduler_config.json": scheduler,
+    }.items():
+        (out / file).parent.mkdir(parents=True)
+        (out / file).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+    weights = convert_weights(config, model.weights)
+    save_file(weights, out / "unet" / "diffusion_pytorch_model.safetensors", metadata={"format": "pt"})
+
+
+def _refuse_inexpressible(config: Config) -> None:
+    if config.model.kind != "unet":
+        reason = f"its network is of kind {config.model.kind}, and UNet2DModel is a U-Net"
+    elif config.flow.method != "fm-ot":
+        reason = f"it was trained by {config.flow.method}, and the flow-matching scheduler follows only fm-ot's path"
+    elif config.model.time_scale % 1 or config.model.time_scale < _LEAST_TIME_SCALE:
+        reason = (
+            f"its model.time_scale is {config.model.time_scale:g}, which would be the scheduler's number of"
+            f" timesteps and must be a whole number, {_LEAST_TIME_SCALE} or more"
+        )
+    else:
+        return
+    raise FmengineError(f"diffusers cannot express this model: {reason}. Export it without --format diffusers.")
+
+
+def unet_settings(config: Config) -> dict[str, Any]:
+    model, channels, attends = config.model, config.data.channels, _attends(config)
+    return {
+        "_class_name": "UNet2DModel",
+        "sample_size": config.data.image_size,
+        "in_channels": 2 * channels if model.low_resolution_size else channels,
+        "out_channels": channels,
+        "block_out_channels": [model.channels * factor for factor in model.multipliers],
+        "layers_per_block": model.blocks,
+        "down_block_types": ["AttnDownBlock2D" if each else "ResnetDownsampleBlock2D" for each in attends],
+        "up_block_types": ["AttnUpBlock2D" if each else "ResnetUpsampleBlock2D" for each in reversed(attends)],
+        "downsample_type": "resnet",
+        "upsample_type": "resnet",
+        "resnet_time_scale_shift": "scale_shift",
+        "time_embedding_dim": 4 * model.channels,
+        "attention_head_dim": model.head_channels,
+        "norm_num_groups": model.groups,
+        "attn_norm_num_groups": model.groups,
+        "num_class_embeds": model.num_classes and model.num_classes + 1,
+    }
+
+
+def convert_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Our state dict as `UNet2DModel`'s."""
+    blocks = list(_block_names(config))
+    # The one modulation matmul holds, in order, a scale and a shift for each residual block's outputs.
+    rows = {
+        block: 2 * len(weights[f"blocks.{index}.conv2.bias"])
+        for index, block in enumerate(blocks)
+        if "attentions" not in block
+    }
+    converted = {}
+    for name, value in weights.items():
+        layer, kind = name.rsplit(".", 1)
+        if value.dim() == 4:
+            value = value.permute(0, 3, 1, 2)
+        if layer == "modulation":
+            parts = zip(rows, value.split(list(rows.values())), strict=True)
+            converted |= {f"{block}.time_emb_proj.{kind}": part for block, part in parts}
+        elif layer in _OUTSIDE_BLOCKS:
+            converted[f"{_OUTSIDE_BLOCKS[layer]}.{kind}"] = -value if layer == "head" else value
+        else:
+            _, index, leaf = layer.split(".")
+            if leaf == "shortcut" and kind == "weight":
+                value = value[:, :, None, None]
+            leaves = ["to_q", "to_k", "to_v"] if leaf == "qkv" else [_INSIDE_BLOCKS.get(leaf, leaf)]
+            parts = zip(leaves, value.chunk(len(leaves)), strict=True)
+            converted |= {f"{blocks[int(index)]}.{each}.{kind}": part for each, part in parts}
+    converted["time_embedding.linear_1.weight"] = _reverse_time(config, weights["time.0.weight"])
+    return {name: value.clone(memory_format=torch.contiguous_format) for name, value in converted.items()}
+
+
+def _reverse_time(config: Config, weight: Tensor) -> Tensor:
+    """The first layer for the sinusoid of s = time_scale·(1 − t).
+
+    With a the angle at t = 1, cos(a − s) and sin(a − s) are linear in cos s and sin s.
+    """
+    model = config.model
+    at_data = torch.tensor([model.time_scale], dtype=torch.float64, device=weight.device)
+    cos, sin = sinusoid(at_data, model.channels).chunk(2, dim=1)
+    of_cos, of_sin = weight.double().chunk(2, dim=1)
+    # diffusers' sinusoid is as wide as the first level, so ours is every so many of its frequencies.
+    reversed_weight = weight.new_zeros(len(weight), model.channels * model.multipliers[0])
+    reversed_weight[:, :: model.multipliers[0]] = torch.cat(
+        [of_cos * cos + of_sin * sin, of_cos * sin - of_sin * cos], 1
+    )
+    return reversed_weight
+
+
+def _attends(config: Config) -> list[bool]:
+    depths = range(len(config.model.multipliers))
+    return [config.data.image_size >> depth in config.model.attention_sizes for depth in depths]
+
+
+def _block_names(config: Config) -> Iterator[str]:
+    """diffusers' names for our blocks, in our order."""
+
+    def side(way: str, attends: list[bool], blocks: int) -> Iterator[str]:
+        for level, attend in enumerate(attends):
+            for index in range(blocks):
+                yield f"{way}_blocks.{level}.resnets.{index}"
+                if attend:
+                    yield f"{way}_blocks.{level}.attentions.{index}"
+            if level < len(attends) - 1:
+                yield f"{way}_blocks.{level}.{way}samplers.0"
+
+    yield from side("down", _attends(config), config.model.blocks)
+    yield from ("mid_block.resnets.0", "mid_block.attentions.0", "mid_block.resnets.1")
+    yield from side("up", _attends(config)[::-1], config.model.blocks + 1)

@@ -1,0 +1,202 @@
+"""The networks, against torchcfm's `UNetModel`."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fmengine.config import load_config
+from fmengine.errors import FmengineError
+from fmengine.models import build_network, load_torchcfm
+from fmengine.models.torchcfm_weights import from_torchcfm
+from fmkernels.fp8_conv import has_fp8
+from fmkernels.runtime import record_launches
+
+SMALL = ["data.image_size=8", "model.channels=64", "model.multipliers=[1,2]", "model.attention_sizes=[4]"]
+SMALLEST = ["data.image_size=4", "model.multipliers=[1,1]", "model.groups=4"]
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_in_full_precision():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def randomised(network):
+    """No weight is left at zero, or its layer would hide all that feeds it."""
+    with torch.no_grad():
+        for weight in network.parameters():
+            weight += torch.randn_like(weight) * (0.1 if weight.dim() == 1 else 0.5 * weight[0].numel() ** -0.5)
+    return network
+
+
+def ours(*overrides, device="cpu"):
+    torch.manual_seed(0)
+    return randomised(build_network(load_config("tiny", overrides))).to(device)
+
+
+def torchcfm(config, **options):
+    model, size, channels = config.model, config.data.image_size, config.data.channels
+    return pytest.importorskip("torchcfm.models.unet.unet").UNetModel(
+        size, channels * (2 if model.low_resolution_size else 1), model.channels, channels, model.blocks,
+        attention_resolutions=[size // each for each in model.attention_sizes], channel_mult=model.multipliers,
+        num_classes=model.num_classes, num_head_channels=model.head_channels,
+        **{"use_scale_shift_norm": True, "resblock_updown": True} | options,
+    )  # fmt: skip
+
+
+def output_and_gradients(network, call, x):
+    x = x.clone().requires_grad_()
+    out = call(x)
+    (out * torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)).sum().backward()
+    return {"output": out.detach(), "x": x.grad} | {name: each.grad for name, each in network.named_parameters()}
+
+
+def run(network, side=4):
+    generator, device = torch.Generator().manual_seed(2), next(network.parameters()).device
+    x, t = torch.randn(2, 3, side, side, generator=generator).to(device), torch.tensor([0.3, 0.9], device=device)
+    return output_and_gradients(network, lambda x: network(x, t), x)
+
+
+def worst_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    return max(((actual[name] - value).norm() / value.norm()).item() for name, value in expected.items())
+
+
+@pytest.mark.parametrize(
+    ("kernels", "overrides", "new_order"),
+    [
+        ("reference", [], False),
+        ("triton", [], False),
+        ("auto", ["model.num_classes=5", "model.blocks=2", "model.multipliers=[2,1,3]"], True),
+        ("auto", ["model.low_resolution_size=2", "data.channels=1", "model.activation_checkpointing=true"], False),
+    ],
+    ids=["reference", "triton", "labels", "super-resolution"],
+)
+def test_matches_torchcfm_in_output_and_every_gradient(device, kernels, overrides, new_order):
+    config = load_config("tiny", [*SMALL, f"kernels={kernels}", "model.time_scale=1", *overrides])
+    peer, network = randomised(torchcfm(config, use_new_attention_order=new_order)), build_network(config)
+    load_torchcfm(network, dict(sorted(peer.state_dict().items())), new_order)  # sorted, as safetensors keeps it
+    peer, network = peer.to(device), network.to(device)
+    x, t = torch.randn(2, *config.sample_shape, device=device), torch.rand(2, device=device)
+    labels = torch.tensor([4, 1], device=device) if config.model.num_classes else None
+    small = torch.randn(2, 1, 2, 2, device=device) if config.model.low_resolution_size else None
+    enlarged = [] if small is None else [F.interpolate(small, 8, mode="bilinear")]
+
+    expected = output_and_gradients(peer, lambda x: peer(t, torch.cat([x, *enlarged], 1), labels), x)
+    ends = {name: expected.pop(name) for name in ("output", "x")}
+    expected = ends | from_torchcfm(expected, config.model.head_channels, new_order)
+    actual = output_and_gradients(network, lambda x: network(x, t, small if labels is None else labels), x)
+    assert worst_error(actual, expected) < 1e-4
+
+
+def test_refuses_another_architectures_weights():
+    config = load_config("tiny", SMALL)
+    with pytest.raises(FmengineError, match="does not fit"):
+        load_torchcfm(build_network(config), torchcfm(config, resblock_updown=False).state_dict())
+
+
+@pytest.mark.parametrize("preset", ["cifar10", "in32", "in64", "in128", "sr64_256"])
+def test_parameters_are_torchcfms_and_suit_deepspeed(preset):
+    config = load_config(preset)
+    with torch.device("meta"):
+        network, peer = build_network(config), torchcfm(config)
+    sizes = [each.numel() for each in network.parameters()]
+    assert sum(sizes) == sum(each.numel() for each in peer.parameters())
+    assert preset != "in128" or sum(sizes) == 542_804_483
+    assert all(each.is_contiguous() for each in network.parameters()) and not list(network.buffers())
+    # ZeRO lays parameters end to end, and tensor cores want each to start on 16 bytes.
+    assert all(size % 8 == 0 for size in sizes[:-1])
+
+
+def test_starts_as_the_zero_field_with_weights_that_follow_the_seed():
+    config = load_config("tiny", SMALLEST)
+    first = build_network(config)
+    torch.manual_seed(0)
+    second = build_network(config)
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+    assert not first(torch.randn(2, 3, 4, 4), torch.rand(2)).any()
+
+
+def test_no_label_is_the_extra_row():
+    network, x, t = ours(*SMALLEST, "model.num_classes=2"), torch.randn(2, 3, 4, 4), torch.rand(2)
+    assert torch.equal(network(x, t), network(x, t, torch.tensor([2, 2])))
+    assert not torch.allclose(network(x, t), network(x, t, torch.tensor([0, 1])))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sixteen_bit_weights_take_and_give_float32(device, dtype):
+    """t = 0.3 is 300 radians, which 16 bits would miss by up to one."""
+    network = ours(*SMALLEST, device=device)
+    actual, expected = run(copy.deepcopy(network).to(dtype)), run(network)
+    assert actual["output"].dtype == actual["x"].dtype == torch.float32 and actual["output"].is_contiguous()
+    assert worst_error(actual, expected) < 16 * torch.finfo(dtype).eps
+
+
+def test_fp8_runs_the_inner_convolutions_and_agrees_with_its_emulation(device):
+    if not has_fp8(device):
+        pytest.skip("no FP8 on this GPU")
+    one_level = [*SMALLEST, "model.multipliers=[1]"]
+    exact, emulated = (
+        run(ours(*one_level, "kernels=reference", f"precision={each}", device=device)) for each in ("fp32", "fp8")
+    )
+    with record_launches() as launches:
+        actual = run(ours(*one_level, "kernels=triton", "precision=fp8", device=device))
+    assert sum(launch.name == "fp8_convolve" for launch in launches) == 2 * 10  # five blocks, there and back
+    assert 0.01 < worst_error(emulated, exact) < 0.3
+    assert worst_error(actual, emulated) < worst_error(emulated, exact)
+
+
+def test_frozen_weights_may_change_in_place():
+    network, other = ours(*SMALLEST).requires_grad_(False), randomised(ours(*SMALLEST))
+    before = run(network)
+    network.load_state_dict(other.state_dict())
+    assert torch.equal(run(network)["output"], run(other)["output"])
+    assert not torch.allclose(before["output"], run(network)["output"])
+
+
+def test_the_mlp_has_five_hidden_layers_of_512_and_depends_on_time():
+    network, x = build_network(load_config("checkerboard")), torch.randn(4, 2)
+    assert [len(each) for each in network.parameters() if each.dim() == 2] == [512] * 5 + [2]
+    assert not torch.allclose(network(x, torch.zeros(4)), network(x, torch.full((4,), 0.1)))
+
+
+@pytest.mark.parametrize(
+    ("override", "x", "t", "cond", "message"),
+    [
+        ("seed=0", (2, 1, 4, 4), (2,), None, r"x must be \[N, 3"),
+        ("seed=0", (2, 3, 4, 5), (2,), None, "multiples of 2"),
+        ("seed=0", (2, 3, 4, 4), (), None, "one time a sample"),
+        ("seed=0", (2, 3, 4, 4), (2,), torch.zeros(2, dtype=torch.int64), "unconditional"),
+        ("model.num_classes=2", (2, 3, 4, 4), (2,), torch.zeros(2), "int64 label"),
+        ("model.low_resolution_size=2", (2, 3, 4, 4), (2,), None, "enlarges images"),
+        ("model.low_resolution_size=2", (2, 3, 4, 4), (2,), torch.zeros(2, 3, 2, 2, dtype=torch.uint8), "floats"),
+    ],
+)
+def test_bad_inputs(override, x, t, cond, message):
+    with pytest.raises(FmengineError, match=message):
+        ours(*SMALLEST, override)(torch.zeros(x), torch.zeros(t), cond)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.float16, 0.02), (torch.bfloat16, 0.15)])
+def test_a_real_network_on_the_kernels(dtype, tolerance):
+    with torch.device("cuda"):
+        reference = randomised(build_network(load_config("cifar10", ["kernels=reference"])))
+        network = build_network(load_config("cifar10")).to(dtype)
+    network.load_state_dict(reference.state_dict())
+    assert worst_error(run(network, side=32), run(reference, side=32)) < tolerance
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_follows_new_weights():
+    network = ours(device="cuda").requires_grad_(False).bfloat16()
+    x, t = torch.randn(2, 3, 16, 16, device="cuda"), torch.rand(2, device="cuda")
+    network(x, t)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = network(x, t)
+    randomised(network)
+    graph.replay()
+    torch.testing.assert_close(out, network(x, t), atol=0.03, rtol=0.03)

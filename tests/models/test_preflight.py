@@ -1,0 +1,80 @@
+"""The comparison of kernels with their references before a job."""
+
+import pytest
+import torch
+
+from fmengine.config import load_config
+from fmengine.errors import FmengineError
+from fmengine.models import check_kernels, preflight
+from fmkernels import runtime
+from fmkernels.attention import op as attention_op
+from fmkernels.fp8_conv import has_fp8
+from fmkernels.fp8_conv import op as fp8_op
+from fmkernels.norm import launchers
+
+
+def config(*overrides):
+    return load_config("tiny", ["data.image_size=2", "model.multipliers=[1]", "kernels=triton", *overrides])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_sound_kernels_pass_and_the_global_generator_is_left_alone(device, dtype):
+    if not has_fp8(device):
+        pytest.skip("no FP8 on this GPU")
+    state = torch.get_rng_state()
+    with runtime.record_launches() as launches:
+        check_kernels(config("precision=fp8"), device, dtype)
+    ran = {launch.name for launch in launches if not launch.args[0].is_meta}
+    assert {"norm_forward", "norm_backward", "attention_forward", "fp8_convolve"} <= ran
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "factor"),
+    [
+        (launchers, "norm_forward", 1.2),
+        (launchers, "norm_backward_parameters", 1.2),
+        (launchers, "norm_backward", float("nan")),
+        (attention_op, "attention_forward", 1.2),
+        (fp8_op, "fp8_convolve", 1.2),
+    ],
+)
+def test_a_wrong_kernel_is_named(device, monkeypatch, module, kernel, factor):
+    if module is fp8_op and not has_fp8(device):
+        pytest.skip("no FP8 on this GPU")
+
+    def spoiled(function, grid, *args, **kwargs):
+        if function.fn.__name__ == kernel:
+            first = (args[0].float() * factor + (factor - 1)).to(args[0].dtype)
+            args = (first.square() if kernel == "norm_forward" else first, *args[1:])
+        runtime.launch(function, grid, *args, **kwargs)
+
+    monkeypatch.setattr(module, "launch", spoiled)
+    with pytest.raises(FmengineError, match=rf"{kernel}\b.* is off by .*kernels=reference"):
+        check_kernels(config("precision=fp8" if module is fp8_op else "seed=0"), device, torch.float32)
+
+
+def test_does_nothing_where_no_kernel_would_run():
+    with runtime.record_launches() as launches:
+        for each in (config("kernels=auto"), config("kernels=reference"), load_config("checkerboard")):
+            check_kernels(each, "cpu", torch.float32)
+    assert not launches
+
+
+def test_triton_with_no_gpu_and_no_interpreter_is_explained(monkeypatch):
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    with pytest.raises(FmengineError, match="TRITON_INTERPRET=1"):
+        check_kernels(config(), "cpu", torch.float32)
+
+
+def test_covers_every_size_of_the_network_once():
+    calls = preflight.list_calls(load_config("in128"), batch=2)
+    assert {call.shapes["x"][2] for call in calls if "x" in call.shapes} == {128, 64, 32, 16, 8}
+    assert {call.shapes["qkv"][1] for call in calls if "qkv" in call.shapes} == {1024, 256, 64}
+    assert len(calls) < 60  # of 113 norms and 22 attentions
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_in128_passes(precision):
+    check_kernels(load_config("in128", [f"precision={precision}"]), "cuda", torch.bfloat16)
