@@ -1,5 +1,6 @@
 """The typed description of a run. Every value is checked when it is built, before any work."""
 
+import difflib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -56,7 +57,7 @@ class ModelConfig(Section):
     """Residual blocks a level, or the MLP's hidden layers."""
     attention_sizes: tuple[PositiveInt, ...] = (16,)
     """Feature-map sides, in pixels, that get attention. The middle block always has it."""
-    head_channels: Annotated[int, Field(ge=32, le=128)] = 64
+    head_channels: Annotated[int, Field(ge=8, le=128)] = 64
     """Channels of one attention head."""
     groups: PositiveInt = 32
     """Groups of each GroupNorm."""
@@ -213,8 +214,13 @@ _DEEPSPEED_CURES = {
 
 
 def _check_deepspeed(settings: dict[str, Any]) -> None:
-    for key in settings.keys() & _DEEPSPEED_CURES.keys():
-        raise ValueError(f"deepspeed.{key} is set by fmengine; use {_DEEPSPEED_CURES[key]}")
+    for key in settings:
+        if key in _DEEPSPEED_CURES:
+            raise ValueError(f"deepspeed.{key} is set by fmengine; use {_DEEPSPEED_CURES[key]}")
+        # DeepSpeed ignores a top-level key that it does not know.
+        near = difflib.get_close_matches(key, [*_DEEPSPEED_CURES, "zero_optimization"], n=1, cutoff=0.8)
+        if near and near != [key]:
+            raise ValueError(f"unknown key deepspeed.{key} (did you mean deepspeed.{near[0]}?)")
     zero = settings.get("zero_optimization", {})
     if not isinstance(zero, dict) or zero.get("stage", 1) not in (1, 2, 3):
         raise ValueError("deepspeed.zero_optimization.stage must be 1, 2 or 3")

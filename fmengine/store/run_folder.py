@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fmengine.config import Config
+from fmengine.config import Config, load_config
 from fmengine.errors import FmengineError
 from fmengine.store.bundle import (
     CONFIG,
@@ -46,6 +46,11 @@ class RunFolder:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    def config_of_metrics(self) -> Config | None:
+        """None until a row has been logged."""
+        has_rows = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        return load_config(self.path / CONFIG) if has_rows else None
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08d}"

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import psutil
 from torch import Tensor
 
 from fmengine.config import Config
@@ -46,10 +45,17 @@ class Checkpointer:
     def _save(self, step: int, parts: Parts, progress: Progress, background: bool) -> None:
         if not self._ranks.is_first:
             deque(parts, maxlen=0)
-        elif background and 2 * self._size_bytes < psutil.virtual_memory().available:
+        elif background and 2 * self._size_bytes < _free_host_bytes():
             self._pending = self._writer.submit(self._folder.add_checkpoint, self._config, step, list(parts), progress)
         else:
             try:
                 self._folder.add_checkpoint(self._config, step, parts, progress)
             finally:
                 deque(parts, maxlen=0)  # after a failed write, the other ranks are still sending
+
+
+def _free_host_bytes() -> int:
+    """Within the job's cgroup limit, which under Slurm may be far below the node's memory."""
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    return CPU_Accelerator().available_memory()

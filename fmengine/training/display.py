@@ -43,7 +43,11 @@ class Display:
         scores = [f"{key} {value:.4g}" for key, value in row.items() if key not in _SUMMARY.keys() | _UNSHOWN]
         self._bar.update(self._task, description=summary)
         if scores or not self._live:
-            self.say("  ".join([f"step {row['step']}/{self._steps}", summary, *scores, self._time_left(row["step"])]))
+            self.say(
+                "  ".join(
+                    [f"step {row['step']}/{self._steps}", summary, *scores, self._time_left(row["step"])]
+                ).rstrip()
+            )
 
     def _time_left(self, step: int) -> str:
         first_step, first_time = self._began

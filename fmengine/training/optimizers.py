@@ -43,7 +43,7 @@ def parameter_groups(config: Config, network: nn.Module) -> list[dict[str, Any]]
     train = config.train
     hidden = set(hidden_matrices(network)) if train.optimizer == "muon" else set()
     muon = {"peak": train.muon_learning_rate, "muon_momentum": train.muon_momentum}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in trained if parameter not in hidden], "peak": train.learning_rate},
         {"params": [parameter for parameter in trained if parameter in hidden], **muon},
     ]

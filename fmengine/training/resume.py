@@ -27,31 +27,34 @@ FREE_KEYS = (
     "eval",
     "deepspeed",
 )
+_CURE = "To start a new run, change output_dir; train.init_from lets it begin with this one's weights."
 
 
 def progress_to_resume(config: Config, checkpoint: Bundle, data_fingerprint: str) -> Progress:
-    stored, progress = checkpoint.config, checkpoint.manifest.progress
-    cure = "To start a new run, change output_dir; train.init_from lets it begin with this one's weights."
+    progress = checkpoint.manifest.progress
     if progress is None:
-        raise FmengineError(f"{checkpoint.path} is an export, which has no optimiser state. {cure}")
-    if changes := list(_changes(stored.model_dump(), config.model_dump())):
-        raise FmengineError(f"{config.output_dir} holds a run with other settings: {'; '.join(changes)}. {cure}")
+        raise FmengineError(f"{checkpoint.path} is an export, which has no optimiser state. {_CURE}")
+    refuse_changes(checkpoint.config, config)
     if progress.data_fingerprint != data_fingerprint:
         raise FmengineError(
             f"data.path ({config.data.path}) does not hold the images that {config.output_dir} was trained on "
-            f"(then at {stored.data.path}). {cure}"
+            f"(then at {checkpoint.config.data.path}). {_CURE}"
         )
     return progress
+
+
+def refuse_changes(stored: Config, config: Config) -> None:
+    if changes := list(_changes(stored.model_dump(), config.model_dump())):
+        raise FmengineError(f"{config.output_dir} holds a run with other settings: {'; '.join(changes)}. {_CURE}")
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in now.items():
         key = prefix + name
-        if key in FREE_KEYS:
+        both_adam = key == "train.optimizer" and {value, before[name]} == {"adam", "apex-adam"}
+        if key in FREE_KEYS or both_adam:
             continue
         if isinstance(value, dict):
             yield from _changes(before[name], value, f"{key}.")
-        elif value != before[name] and (
-            key != "train.optimizer" or "muon" in (value, before[name])
-        ):  # two Adams are one
+        elif value != before[name]:
             yield f"{key} was {before[name]!r} and is now {value!r}"

@@ -1,5 +1,6 @@
 """Setting a run up, from nothing or from its newest checkpoint, and handing it to the loop."""
 
+import gc
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from fmengine.training.loop import Loop, OnEvaluate
 from fmengine.training.metrics import MetricsLog, Window
 from fmengine.training.optimizers import optimizer_class
 from fmengine.training.own_network import measure_workload, trainable_copy
-from fmengine.training.resume import progress_to_resume
+from fmengine.training.resume import progress_to_resume, refuse_changes
 from fmengine.training.sizing import Layout, choose_layout, count_workload
 from fmengine.training.stepper import Stepper
 from fmengine.training.stopping import StopRequests
@@ -45,6 +46,7 @@ def train(config: Config, on_evaluate: OnEvaluate | None = None, network: nn.Mod
                 "The GPU ran out of memory. Set a smaller train.micro_batch_size, or "
                 "model.activation_checkpointing=true; the run resumes with either."
             ) from None
+    gc.collect()  # the engine is full of cycles, and would hold its gigabytes through whatever the caller does next
 
 
 def initial_network(config: Config) -> nn.Module:
@@ -69,6 +71,8 @@ def _train(
     ranks.on_first_rank(lambda: stack.enter_context(folder.claimed()))
     checkpoint = ranks.on_first_rank(folder.newest_checkpoint)
     progress = progress_to_resume(config, checkpoint, dataset.fingerprint) if checkpoint else None
+    if not checkpoint and (logged := ranks.on_first_rank(folder.config_of_metrics)):
+        refuse_changes(logged, config)  # the same run may log its first steps again, but another may not erase them
     start = checkpoint.step if checkpoint else 0
     if start > config.train.steps:
         raise FmengineError(f"{folder.path} is already at step {start}. Raise train.steps to go on.")

@@ -1,5 +1,6 @@
 """Turning a signal to one rank, or the launcher's death, into all ranks stopping after the same step."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,8 +15,8 @@ from fmengine.errors import FmengineError
 from fmengine.ranks import Ranks
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-_LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.runner", "deepspeed.launcher.launch"}
-_LAUNCHERS |= {"torchrun", "torch.distributed.run"}
+_INNER_LAUNCHER = "deepspeed.launcher.launch"
+_LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.runner", _INNER_LAUNCHER, "torchrun", "torch.distributed.run"}
 
 WRITE_FAILED = "a failed checkpoint"
 _LAUNCHER_DIED = "the launcher's death"
@@ -32,7 +33,7 @@ class StopRequests:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._launchers = _launchers()
-        self._reason: str | None = None
+        self._reason = _LAUNCHER_DIED if _orphaned_at_start(self._launchers) else None
         self._tally = torch.zeros(1, dtype=torch.int32, pin_memory=ranks.device.type == "cuda")
 
     def request(self, reason: str) -> None:
@@ -85,6 +86,13 @@ def _launchers() -> list[psutil.Process]:
                 continue
         break  # a launcher further up did not start this process itself
     return found
+
+
+def _orphaned_at_start(launchers: list[psutil.Process]) -> bool:
+    """Whether one of `deepspeed`'s launchers died while we were importing, so that init adopted its child."""
+    if not launchers:
+        return "CROSS_RANK" in os.environ and os.getppid() == 1  # only the inner launcher sets it
+    return _INNER_LAUNCHER in launchers[-1].cmdline() and launchers[-1].ppid() == 1
 
 
 def _is_alive(process: psutil.Process) -> bool:

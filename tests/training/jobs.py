@@ -30,7 +30,7 @@ ENVIRONMENT = {
 _PRELOAD = ["jobs", "pytest", "fmengine.training", "deepspeed.runtime.zero.muon.muon_optimizer"]
 _TIMEOUT_S = 300
 
-UNET = ["model.channels=8", "model.multipliers=[1,4]", "model.groups=2", "data.image_size=4"]
+UNET = ["model.channels=8", "model.multipliers=[1,2]", "model.head_channels=16", "model.groups=2", "data.image_size=4"]
 MLP = ["model.kind=mlp", "data.kind=checkerboard", "model.channels=18", "model.blocks=2"]
 SHORT = [
     "train.steps=6",

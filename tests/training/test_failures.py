@@ -114,6 +114,23 @@ def test_a_signal_to_one_rank_makes_all_save_and_stop(tmp_path, number):
     assert [row["step"] for row in jobs.rows(config.output_dir)] == list(range(1, step + 1))
 
 
+def train_adopted_by_init(config):
+    with mock.patch("os.getppid", return_value=1), mock.patch.dict(os.environ, CROSS_RANK="0"):
+        train(config)
+
+
+def test_a_rank_whose_launcher_died_during_start_up_does_not_train_on(tmp_path):
+    with pytest.raises(TrainingStopped, match="launcher's death and saved at step 1"):
+        jobs.run(1, train_adopted_by_init, small(tmp_path / "run", network=MLP))
+
+
+def test_weights_that_overflow_are_not_saved(tmp_path):
+    config = small(tmp_path / "run", "train.learning_rate=1e39", "train.warmup_steps=0", network=MLP)
+    with pytest.raises(FmengineError, match="were not saved"):
+        jobs.run(1, jobs.train_each, config)
+    assert RunFolder(tmp_path / "run").checkpoint_steps() == []
+
+
 def train_as_from_a_terminal(config):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     train(config)

@@ -77,6 +77,13 @@ def test_a_change_of_meaning_is_refused_with_every_key_and_nothing_is_touched(co
     assert before == {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}
 
 
+def test_the_log_of_a_run_whose_checkpoints_were_deleted_is_not_erased_by_another(finished, copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(FmengineError, match="seed was 0 and is now 1"):
+        jobs.run(1, jobs.train_each, small(copy, "seed=1"))
+    assert jobs.rows(copy) == jobs.rows(finished)
+
+
 def test_other_images_under_the_same_name_are_refused(copy):
     np.savez(copy.parent / "images.npz", images=np.zeros((21, 4, 4, 3), np.uint8), labels=np.arange(21) % 3)
     with pytest.raises(FmengineError, match="does not hold the images"):
