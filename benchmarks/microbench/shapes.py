@@ -45,7 +45,7 @@ def shapes_of(preset: str) -> set[Shape]:
             _, channels, side, _ = inputs[0].x.shape
             shapes.add(Shape("attention", side, channels, channels // module.heads))
         elif type(module) is Conv:
-            shapes.add(Shape("fp8_conv", inputs[0].shape[2], inputs[0].shape[1], len(module.weight)))
+            shapes.add(Shape("fp8_conv", inputs[0].out.shape[2], module.weight.shape[3], len(module.weight)))
 
     with torch.device("meta"), torch.no_grad():
         network = build_network(config)

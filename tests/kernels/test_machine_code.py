@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from fmengine.models.cost import trace_step
 
 import fmkernels
 from fmengine.config import load_config, presets
+from fmengine.models.cost import trace_step
 from fmkernels.fp8_conv.rounding import E4M3
 from fmkernels.ode import StageSums, row_dot
 from fmkernels.runtime import KERNEL_DTYPES, record_launches
