@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 import harness
-import fmkernels
 from fmengine.config import Config, load_config
-from fmengine.models.cost import BATCH, trace_network, trace_step
+from fmengine.models.cost import BATCH, Step, trace_network, trace_step
 from fmengine.models.counting import Op, Trace
+from fmkernels import fused_norm
 from peers import stock_unet
 
 STEPS = ["train", "sample", "likelihood"]
@@ -28,12 +28,13 @@ class Stock(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         with torch.device("meta"):
-            self.network: Any = stock_unet(config).bfloat16()
-        for module in self.network.modules():
+            network: Any = stock_unet(config).bfloat16()
+        for module in network.modules():
             if isinstance(module, nn.GroupNorm):
                 module.float()
-        self.network.dtype = torch.bfloat16
-        self.network.time_embed.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+        network.dtype = torch.bfloat16
+        network.time_embed.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+        self.network = network
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         return self.network(t, x.bfloat16())
@@ -59,7 +60,7 @@ def by_op(counted: Trace, batch: int) -> list[harness.Row]:
     return [{"op": name, **totals(ops, batch)} for name, ops in ranked]
 
 
-def count(report: harness.Report, preset: str, config: Config, step: str, batch: int) -> None:
+def count(report: harness.Report, preset: str, config: Config, step: Step, batch: int) -> None:
     traces = {"ours": trace_step(config, step, batch)}
     if config.model.kind == "unet" and importlib.util.find_spec("torchcfm"):
         traces["stock"] = trace_network(Stock(config), config, step, batch)
@@ -82,7 +83,7 @@ def norm_host_microseconds(calls: int = 200) -> float:
 
     def work() -> None:
         for _ in range(calls):
-            torch.autograd.grad(fmkernels.fused_norm(x, **arguments).out, leaves, x.detach())
+            torch.autograd.grad(fused_norm(x, **arguments).out, leaves, x.detach())
 
     return harness.median_seconds(work, warmup=1, repeats=3) / calls * 1e6
 

@@ -114,7 +114,7 @@ def convert_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Ten
         for index, block in enumerate(blocks)
         if "attentions" not in block
     }
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, value in weights.items():
         layer, kind = name.rsplit(".", 1)
         if value.dim() == 4:

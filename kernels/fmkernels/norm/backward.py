@@ -11,7 +11,7 @@ With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split'
 All the parameters' gradients follow from those, in a fixed order and with no atomics.
 """
 
-# Triton reads annotations as types to compile for, so run-time arguments have none.
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 

@@ -9,7 +9,7 @@ residual has `residual_pixels` 0, and an absent skip has `x_channels` equal to `
 followed.
 """
 
-# Triton reads annotations as types to compile for, so run-time arguments have none.
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 

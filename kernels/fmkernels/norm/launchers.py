@@ -11,7 +11,7 @@ from fmkernels.norm.forward import norm_forward, norm_forward_apply, norm_forwar
 from fmkernels.norm.tiling import BACKWARD, FORWARD, plan
 from fmkernels.runtime import define_op, launch
 
-_PARAMETER_TILE = {"SAMPLES": 64, "LANES": 16}
+_PARAMETER_TILE = {"SAMPLES": 64, "LANES": 16, "num_warps": 8, "maxnreg": 128}  # left alone, ptxas spills at 80
 
 
 def _image(like: Tensor, channels: int, shrink: int = 1, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,11 +65,8 @@ def run_forward(
     programs, splits, sizes, constants = plan(tiling, height, width, channels, x_channels, groups)
     grid = (batch * programs,)
 
-    if keep_total:
-        residual_ptr, skip_ptr = _stand_in(residual, x), _stand_in(skip, x)
-    else:
-        residual_ptr = skip_ptr = None
-    inputs = (x, x_bias, residual_ptr, skip_ptr, total, _pixels(residual))
+    others = (_stand_in(residual, x), _stand_in(skip, x)) if keep_total else (None, None)
+    inputs = (x, x_bias, *others, total, _pixels(residual))
     finish = (weight, bias, scale, shift, _row_stride(scale), _row_stride(shift), out, table, eps, silu)
     if not tiling.span:
         launch(norm_forward, grid, *inputs, *finish, *sizes, **constants)

@@ -133,7 +133,7 @@ class _FusedNorm(torch.autograd.Function):
         x_bias: Tensor | None, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None, shift: Tensor | None,
         groups: int, eps: float, silu: bool, keep_total: bool, pool: bool, quantise: bool,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        x, vectors = _dense(x), [_rows(each) for each in (x_bias, weight, bias, scale, shift)]
+        x, vectors = _dense(x), (_rows(x_bias), _rows(weight), _rows(bias), _rows(scale), _rows(shift))
         out, table, *totals = run_forward(
             x, _dense(skip), keep_total, pool, quantise, _dense(residual), *vectors, groups, eps, silu
         )

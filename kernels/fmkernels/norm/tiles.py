@@ -1,6 +1,6 @@
 """Device-side helpers of the norm kernels: where a program works, its loads and stores, and sums over groups."""
 
-# Triton reads annotations as types to compile for, so run-time arguments have none.
+# Triton compiles annotations into a kernel's signature, so only constants carry them.
 # ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs
 

@@ -37,9 +37,9 @@ def _narrowest_slab(group_width: int) -> int:
     return aligned if aligned <= 512 else group_width
 
 
-def _two_pass(group_width: int) -> Tiling:
+def _two_pass(group_width: int, dtype: torch.dtype) -> Tiling:
     lanes = max(128, _power_of_two(_narrowest_slab(group_width)))
-    return Tiling(rows=max(1, 2048 // lanes), lanes=lanes, warps=4, span=256)
+    return Tiling(rows=max(1, 4096 // dtype.itemsize // lanes), lanes=lanes, warps=4, span=256)
 
 
 def _default(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Tiling:
@@ -47,11 +47,11 @@ def _default(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> T
         lanes = tiling.lanes * 2 // dtype.itemsize
         if pixels <= tiling.rows and _narrowest_slab(group_width) <= lanes:
             return replace(tiling, lanes=lanes)
-    return _two_pass(group_width)
+    return _two_pass(group_width, dtype)
 
 
 def _candidates(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Iterator[Tiling]:
-    default, two_pass = _default(pixels, group_width, pool, dtype), _two_pass(group_width)
+    default, two_pass = _default(pixels, group_width, pool, dtype), _two_pass(group_width, dtype)
     if default.span:
         yield replace(default, span=1024)
         yield replace(default, rows=2 * default.rows, warps=8, span=512)

@@ -10,6 +10,7 @@ from fmkernels.ode import kernels, reference
 from fmkernels.runtime import launch, use_triton
 
 _TILE = 1024  # elements a program: two 128-bit loads a thread at four warps
+_NARROW = (32, 8)  # samples and elements a program
 
 
 class StageSums:
@@ -97,7 +98,6 @@ def _partial_sums(x: Tensor) -> Tensor:
 def _launch(kernel: Any, x: Tensor, *operands: Any) -> None:
     """Narrow samples share a tile, so that points in the plane do not take a program each."""
     width = _width(x)
-    columns = min(_TILE, 1 << (width - 1).bit_length())
-    rows = _TILE // columns
+    rows, columns = _NARROW if width <= _NARROW[1] else (1, _TILE)
     grid = (math.ceil(len(x) / rows), math.ceil(width / columns))
     launch(kernel, grid, x, *operands, len(x), width, ROWS=rows, COLUMNS=columns)
