@@ -1,5 +1,6 @@
 """A batched ODE integrator and the likelihood built on it. Of a model it knows only `field(x, t)`."""
 
+from fmengine.ode.fitting import SolverFitter, fit_solver
 from fmengine.ode.integrator import Integrator, Solution, solve
 from fmengine.ode.likelihood import Likelihood, LikelihoodEstimator, log_likelihood
 from fmengine.ode.options import ADAPTIVE_SOLVERS, FIXED_SOLVERS, SOLVERS, Options
@@ -15,7 +16,9 @@ __all__ = [
     "Options",
     "Samples",
     "Solution",
+    "SolverFitter",
     "Status",
+    "fit_solver",
     "log_likelihood",
     "solve",
 ]

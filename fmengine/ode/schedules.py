@@ -35,8 +35,10 @@ class Schedule:
 
 @functools.lru_cache(maxsize=64)
 def build_schedule(solver: str, span: Span, steps: int, shift: float) -> Schedule:
-    grid = span.grid(steps, shift)
-    return multistep(grid) if solver == "multistep" else runge_kutta(RUNGE_KUTTA[solver], grid)
+    if solver != "multistep":
+        return runge_kutta(RUNGE_KUTTA[solver], span.grid(steps, shift))
+    # No evaluation follows the last step to correct it, so it is half as long as the others.
+    return multistep(span.times(np.minimum(np.arange(steps + 1) / (steps - 0.5), 1), shift))
 
 
 def runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
@@ -46,22 +48,22 @@ def runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
     return Schedule(grid, grid[:-1, None] + sizes * tableau.nodes, sizes[:, None] * np.diff(rows, axis=0, prepend=0))
 
 
-def multistep(grid: np.ndarray, predictor: int = _PREDICTOR_SLOPES, corrector: int = _CORRECTOR_SLOPES) -> Schedule:
+def multistep(grid: np.ndarray) -> Schedule:
     """Adams–Bashforth, with an Adams–Moulton corrector that costs no evaluation.
 
     The slope at a predicted point first corrects the step that led there, then helps to predict the next. The first
     steps use the slopes that there are, which leaves the method third order.
     """
     steps = len(grid) - 1
-    weights = np.zeros((steps, 1, max(predictor + 1, corrector)))
+    weights = np.zeros((steps, 1, max(_PREDICTOR_SLOPES + 1, _CORRECTOR_SLOPES)))
     predicted = np.zeros(0)
     for step, row in enumerate(weights[:, 0]):
         known = grid[: step + 1]
         if step:
-            corrected = _quadrature(known[-corrector:], grid[step - 1], grid[step])
+            corrected = _quadrature(known[-_CORRECTOR_SLOPES:], grid[step - 1], grid[step])
             row[-len(corrected) :] += corrected
             row[-len(predicted) - 1 : -1] -= predicted
-        predicted = _quadrature(known[-predictor:], grid[step], grid[step + 1])
+        predicted = _quadrature(known[-_PREDICTOR_SLOPES:], grid[step], grid[step + 1])
         row[-len(predicted) :] += predicted
     return Schedule(grid, grid[:-1, None], weights)
 

@@ -50,10 +50,12 @@ class Span:
         )
 
     def grid(self, steps: int, shift: float = 1.0) -> np.ndarray:
-        """`steps` + 1 times. A shift above 1 crowds them towards the noise, whichever way the solve runs."""
-        even = np.arange(steps + 1) / steps
+        return self.times(np.arange(steps + 1) / steps, shift)
+
+    def times(self, shares: np.ndarray, shift: float = 1.0) -> np.ndarray:
+        """From shares of the way, 0 to 1. A shift above 1 crowds them towards the noise, whichever way we run."""
         shift = shift if self.from_noise else 1 / shift
-        times = self.start + self.length * even / (even + shift * (1 - even))
+        times = self.start + self.length * shares / (shares + shift * (1 - shares))
         times[-1] = self.end
         return times
 

@@ -15,10 +15,12 @@ from fmengine import FmengineError
 from fmengine.ode import Integrator, LikelihoodEstimator
 from fmengine.ode.graphs import CudaRecorder
 
+FITTED = {"version": 1, "nfe": 3, "grid": [0, 0.2, 0.7, 1], "weights": [[1, 2], [3, 4, 5], [6, 7, 8, 9]]}
 METHODS = {
     "dopri5": lambda field, **options: Integrator(field, trajectory=True, atol=1e-3, rtol=1e-3, **options),
     "rk4": lambda field, **options: Integrator(field, "rk4", nfe=20, **options),
     "multistep": lambda field, **options: Integrator(field, "multistep", nfe=8, trajectory=True, **options),
+    "fitted": lambda field, **options: Integrator(field, FITTED, **options),
     "hutchinson": lambda field, **options: LikelihoodEstimator(field, probes=2, atol=1e-2, rtol=1e-2, **options),
     "exact": lambda field, **options: LikelihoodEstimator(field, "exact", solver="multistep", nfe=6, **options),
 }
