@@ -1,7 +1,9 @@
 """Runs a stepper's work eagerly until it is known to be safe to capture, and from then on as CUDA graphs."""
 
 import functools
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -42,28 +44,46 @@ class CudaRecorder:
             current.wait_stream(self._stream)
 
     def capture(self, work: Work) -> Work:
+        # Destroying any graph frees its stream's cuBLAS workspace, though other graphs still use it (PyTorch #193402).
+        # Freed now, it is allocated again during the capture, in our pool, which lasts as long as our graphs.
+        self._record_and_discard()
         try:
-            return self._record(work, self._pool)
+            return self._record(work, self._pool).replay
         except Exception:
-            # The random generator leaves capture mode only at the end of a capture that succeeds.
-            self._record(lambda: torch.zeros(1, device=self._device), None)
+            self._record_and_discard()  # the random generator leaves capture mode only when a capture succeeds
             raise
 
     def crowded(self) -> bool:
         free, _ = torch.cuda.mem_get_info(self._device)
         return free < torch.cuda.memory_reserved(self._device)
 
-    def _record(self, work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE | None") -> Work:
+    def _record_and_discard(self) -> None:
+        self._record(lambda: torch.zeros(1, device=self._device), None).reset()
+
+    def _record(self, work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE | None") -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph restores the current stream only on success, and waits only for the current device.
         # "thread_local" lets a data loader's threads go on using the GPU meanwhile.
         with (
+            _collector_paused(),
             torch.cuda.device(self._device),
             torch.cuda.stream(torch.cuda.current_stream(self._device)),
             torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"),
         ):
             work()
-        return graph.replay
+        return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage may hold a graph or a DALI pipeline, whose destructor makes CUDA calls that would void a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Replay must equal eager execution. Each test runs on real CUDA graphs and, on a CPU, on a stand-in for them."""
 
+import gc
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -180,6 +182,30 @@ def test_a_capture_that_fails_unforeseen_falls_back(monkeypatch):
     default, eager = (METHODS["dopri5"](Swirl(), graphs=graphs) for graphs in (None, False))
     assert_same(default(*problem("cpu")), eager(*problem("cpu")))
     assert "capture failed" in default.graphs.eager_reason
+
+
+def test_a_capture_follows_a_discarded_graph_and_collects_no_garbage(monkeypatch):
+    cuda, during = mock.MagicMock(), []
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr("fmengine.ode.graphs._capture_stream", lambda device: None)
+    CudaRecorder(torch.device("cpu")).capture(lambda: during.extend([cuda.CUDAGraph().reset.called, gc.isenabled()]))
+    assert during == [True, False] and gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_graphs_keep_their_cublas_workspace_when_others_are_destroyed():
+    x0, weight = noise(8, 2**16).cuda(), noise(2**16, 16).cuda() / 256
+
+    def field(x, t):
+        return x @ weight @ weight.T  # a long, thin product, which cuBLAS splits and adds up in its workspace
+
+    kept, dropped = (Integrator(field, "euler", nfe=4, graphs=True) for _ in range(2))
+    dropped(x0)
+    expected = kept(x0)
+    del dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_same(kept(x0), expected, tolerance=1e-5)
 
 
 FAILED_CAPTURE = """
