@@ -8,6 +8,8 @@ import os
 import sys
 from contextlib import nullcontext
 
+import torch
+
 import harness
 from harness import DEVICE, Report, Row
 
@@ -116,6 +118,7 @@ def main() -> int:
     parser.add_argument("--ops", nargs="+", choices=cases.BUILDERS, default=cases.BUILDERS, help="only these ops")
     args = parser.parse_args()
     report = Report(args.json, args.budget)
+    torch.backends.cudnn.benchmark = True  # as in training, so that the FP8 convolution meets cuDNN's best
     toy = args.rehearse or not cases.ON_GPU
     users = {shape: ["toy"] for shape in shapes.TOY} if toy else shapes.all_shapes()
     ops = {op for op in args.ops if op != "fp8_conv" or has_fp8(DEVICE)}

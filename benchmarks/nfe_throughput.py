@@ -74,11 +74,11 @@ def measure(build: Callable[[], libraries.Run], x: torch.Tensor, once: bool) -> 
     gc.collect()
     try:
         run = build()
-        # The second call completes our captures, and torch.compile's. The memory of a first trial is not counted.
-        nfe = [run(x) for _ in range(1 if once or not CUDA else 2)][-1]
+        nfe = run(x)
         if CUDA:
-            torch.cuda.empty_cache()
+            torch.cuda.empty_cache()  # the memory of a first trial is not counted
             torch.cuda.reset_peak_memory_stats()
+            run(x)  # completes our captures, and gives an eager contender its memory back before the clock starts
         times = [harness.wall_seconds(lambda: run(x))]
         while not once and sum(times) < 0.3:
             times.append(harness.wall_seconds(lambda: run(x)))

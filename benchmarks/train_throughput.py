@@ -87,7 +87,11 @@ def peer_step(case: Case, ranks: Ranks) -> Iterator[tuple[Step, int]]:
     stock = case.contender == "stock"
     with DEVICE:
         network = (peers.stock_unet if stock else peers.tuned_unet)(case.config)
-    forward = torch.compile(network) if case.contender == "tuned" else network
+    forward: Callable[..., torch.Tensor] = network
+    if case.contender == "tuned":
+        # Dynamo takes every preset for the same code. It would compile the second for dynamic shapes, which is slower.
+        torch.compiler.reset()
+        forward = torch.compile(network, dynamic=False)
     adam = torch.optim.Adam(network.parameters(), lr=1e-4, fused=None if stock else True)
     images = torch.rand(case.batch, *case.config.sample_shape, device=DEVICE) * 2 - 1
     images = images if stock else images.contiguous(memory_format=torch.channels_last)
