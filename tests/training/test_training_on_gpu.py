@@ -1,8 +1,8 @@
 """What only a GPU shows: the bf16 step on the Triton kernels, waits for the device, and repeatability."""
 
+import sys
 import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import jobs
@@ -42,8 +42,9 @@ def test_only_deepspeeds_overflow_check_waits_for_the_device_between_log_steps(t
 
     def note(message, *_, **__):
         if "called a synchronizing" in str(message):
-            folders = (set(Path(frame.filename).parts[-4:-1]) for frame in reversed(traceback.extract_stack()))
-            waits.append(next(found for names in folders if (found := names & {"deepspeed", "fmengine", "fmkernels"})))
+            stack = traceback.walk_stack(sys._getframe())
+            packages = (frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in stack)
+            waits.append(next(name for name in packages if name in ("deepspeed", "fmengine", "fmkernels")))
 
     def take_watched(stepper, batches, step):
         torch.cuda.set_sync_debug_mode("warn" if 2 <= step < 5 else "default")
@@ -56,4 +57,4 @@ def test_only_deepspeeds_overflow_check_waits_for_the_device_between_log_steps(t
             train(tiny(tmp_path / "run", "train.log_every=6", "train.micro_batch_size=4"))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert set().union(*waits) == {"deepspeed"}
+    assert set(waits) == {"deepspeed"}
