@@ -1,6 +1,7 @@
 """Compile, with no GPU, every kernel that a step of a preset launches, and inspect the machine code."""
 
 import functools
+import inspect
 import json
 import os
 import subprocess
@@ -30,10 +31,10 @@ def network_launches(precision, dtype, step):
         yield from trace_step(config, step=step, batch=48, dtype=dtype).launches
 
 
-def solver_launches():
+def solver_launches(*shapes):
     with record_launches() as launches:
         # The empty shape is that of the likelihood's log-volume.
-        for shape in {(), *(load_config(name).sample_shape for name in presets())}:
+        for shape in shapes or {(), *(load_config(name).sample_shape for name in presets())}:
             slopes, x = torch.empty(7, 48, *shape, device="meta"), torch.empty(48, *shape, device="meta")
             StageSums(slopes, x.new_empty(1, 7), "triton").add_to(0, x)
             adaptive = StageSums(slopes, x.new_empty(7, 7, 48), "triton")
@@ -116,3 +117,35 @@ def test_kernels_compile_to_sound_machine_code(dtype, key, triton_folder, tmp_pa
     assert dtype != torch.bfloat16 or {"fp8_convolve", "attention_backward_short", "stage_sum"} <= names
     found = [f"{each['name']} {each['settings']} {fault}" for each in report["kernels"] for fault in faults(each)]
     assert not found, "\n".join(found)
+
+
+def test_huge_problems_fit_the_grid_and_the_declared_arguments():
+    """The interpreter has neither limit. Triton's launcher cuts an argument declared `int` to 32 bits, silently."""
+    launches = solver_launches((3, 4096, 4096), (3, 8192, 8192))
+    launches += trace_step(load_config("tiny", ["precision=fp8"]), batch=2**19).launches
+    for launch in launches:
+        assert launch.grid[0] < 2**31 and all(size < 2**16 for size in launch.grid[1:]), launch.name
+        for parameter, value in zip(inspect.signature(launch.kernel.fn).parameters.values(), launch.args, strict=False):
+            assert parameter.annotation is not int or value < 2**31, (launch.name, parameter.name)
+
+
+@pytest.mark.parametrize("triton_folder", [None, OLDEST_TRITON], ids=["installed", "oldest"])
+@pytest.mark.slow
+def test_sizes_of_one_compile(triton_folder, tmp_path):
+    """Triton turns an argument that equals 1 into a constant, which its interpreter does not."""
+    if triton_folder and not triton_folder.is_dir():
+        pytest.skip("Triton 3.6 is not installed")
+
+    def leaf(*shape):
+        return torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True)
+
+    with record_launches() as launches:
+        outputs = [fmkernels.group_norm(leaf(1, 1, 1, 1), 1, leaf(1), leaf(1), backend="triton")]
+        for queries, keys, head in [(1, 1, 64), (1, 70, 1), (70, 1, 8)]:
+            q, k = leaf(1, 1, queries, head), leaf(1, 1, keys, head)
+            outputs.append(fmkernels.attention(q, k, k, backend="triton"))
+        torch.autograd.backward(outputs, [*map(torch.empty_like, outputs)])
+    launches += solver_launches((), (3, 32, 32))
+    described = [(each.kernel.fn.__module__, each.name, each.args, each.kwargs) for each in launches]
+    report = compile_in_subprocess(described, tmp_path, triton_folder)
+    assert {kernel["name"] for kernel in report["kernels"]} == {launch.name for launch in launches}

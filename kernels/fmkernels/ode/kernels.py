@@ -2,6 +2,8 @@
 
 A program takes a tile of ROWS samples by COLUMNS elements. A reduction writes one partial sum for each tile, so it
 needs no atomics, and a sample's result depends on neither the launch order nor the batch.
+
+Sizes and strides are declared `tl.int64`, since Triton's launcher silently cuts an `int` to 32 bits.
 """
 
 import triton
@@ -9,10 +11,20 @@ import triton.language as tl
 
 
 @triton.jit
-def _tile(samples: int, width: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _locate(width: tl.int64, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's row and column among the tiles, and the tiles in a row.
+
+    The grid has one axis, because CUDA's others end at 65,535.
+    """
+    tiles = tl.cdiv(width, COLUMNS).to(tl.int32)
+    return (tl.program_id(0) // tiles).to(tl.int64), (tl.program_id(0) % tiles).to(tl.int64), tiles
+
+
+@triton.jit
+def _tile(samples: tl.int64, width: tl.int64, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's samples [ROWS], its offsets into an [N, width] array, and which of those exist."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row, column, _ = _locate(width, COLUMNS)
+    rows, columns = row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
     inside = (rows < samples)[:, None] & (columns < width)[None, :]
     return rows, rows[:, None] * width + columns[None, :], inside
 
@@ -23,8 +35,8 @@ def _add_terms(
     slopes: tl.tensor,
     weights: tl.tensor,
     terms: int,
-    slope_stride: int,
-    weight_stride: int,
+    slope_stride: tl.int64,
+    weight_stride: tl.int64,
     inside: tl.tensor,
     in_batch: tl.tensor,
 ) -> tl.tensor:
@@ -37,8 +49,11 @@ def _add_terms(
 
 
 @triton.jit
-def _store_row_sums(partial_ptr: tl.tensor, values: tl.tensor, rows: tl.tensor, samples: int) -> None:
-    tl.store(partial_ptr + rows * tl.num_programs(1) + tl.program_id(1), tl.sum(values, axis=1), rows < samples)
+def _store_row_sums(
+    partial_ptr: tl.tensor, values: tl.tensor, rows: tl.tensor, samples: tl.int64, width: tl.int64
+) -> None:
+    _, column, tiles = _locate(width, values.shape[1])
+    tl.store(partial_ptr + rows * tiles + column, tl.sum(values, axis=1), rows < samples)
 
 
 @triton.jit(
@@ -51,11 +66,11 @@ def stage_sum(
     slopes_ptr: tl.tensor,  # [terms, N, width]
     weights_ptr: tl.tensor,  # [terms, N]; a sample stride of 0 shares them
     terms: int,
-    slope_stride: int,
-    weight_stride: int,
-    weight_sample_stride: int,
-    samples: int,
-    width: int,
+    slope_stride: tl.int64,
+    weight_stride: tl.int64,
+    weight_sample_stride: tl.int64,
+    samples: tl.int64,
+    width: tl.int64,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -79,11 +94,11 @@ def squared_error(
     slopes_ptr: tl.tensor,  # [terms, N, width]
     weights_ptr: tl.tensor,  # [terms, N]
     terms: int,
-    slope_stride: int,
-    weight_stride: int,
-    weight_sample_stride: int,
-    samples: int,
-    width: int,
+    slope_stride: tl.int64,
+    weight_stride: tl.int64,
+    weight_sample_stride: tl.int64,
+    samples: tl.int64,
+    width: tl.int64,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -95,7 +110,7 @@ def squared_error(
     error = _add_terms(error, slopes_ptr + offsets, weights, terms, slope_stride, weight_stride, inside, rows < samples)
     size = tl.maximum(tl.abs(before), tl.abs(after), propagate_nan=tl.PropagateNan.ALL)
     ratio = tl.where(inside, error / (atol + rtol * size), 0.0)
-    _store_row_sums(partial_ptr, ratio * ratio, rows, samples)
+    _store_row_sums(partial_ptr, ratio * ratio, rows, samples, width)
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -103,11 +118,11 @@ def probe_product(
     a_ptr: tl.tensor,  # [N, width]
     b_ptr: tl.tensor,  # [N, width]
     partial_ptr: tl.tensor,  # [N, tiles a sample]
-    samples: int,
-    width: int,
+    samples: tl.int64,
+    width: tl.int64,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, offsets, inside = _tile(samples, width, ROWS, COLUMNS)
     products = tl.load(a_ptr + offsets, inside, other=0.0) * tl.load(b_ptr + offsets, inside, other=0.0)
-    _store_row_sums(partial_ptr, products, rows, samples)
+    _store_row_sums(partial_ptr, products, rows, samples, width)

@@ -99,5 +99,5 @@ def _launch(kernel: Any, x: Tensor, *operands: Any) -> None:
     """Narrow samples share a tile, so that points in the plane do not take a program each."""
     width = _width(x)
     rows, columns = _NARROW if width <= _NARROW[1] else (1, _TILE)
-    grid = (math.ceil(len(x) / rows), math.ceil(width / columns))
+    grid = (math.ceil(len(x) / rows) * math.ceil(width / columns),)
     launch(kernel, grid, x, *operands, len(x), width, ROWS=rows, COLUMNS=columns)
