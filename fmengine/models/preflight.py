@@ -102,7 +102,7 @@ def _compare(call: Call, backend: str, device: torch.device, dtype: torch.dtype)
         layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
         return torch.empty(shape, device=device, dtype=dtype, memory_format=layout).normal_(generator=generator)
 
-    inputs = {name: draw(shape).requires_grad_() for name, shape in call.shapes.items()}
+    inputs = {name: _vary_spread(draw(shape)).requires_grad_() for name, shape in call.shapes.items()}
     wide = {name: tensor.detach().float().requires_grad_() for name, tensor in inputs.items()}
     expected = call.op(backend="reference", **wide)
     seeds = [draw(tuple(out.shape)) for out in expected]
@@ -111,6 +111,14 @@ def _compare(call: Call, backend: str, device: torch.device, dtype: torch.dtype)
     tolerance = FP8_TOLERANCE if call.fp8 else TOLERANCE[dtype]
     outputs = _checked(lambda: call.op(backend=backend, **inputs), expected, call, tolerance)
     _checked(lambda: torch.autograd.grad(outputs, [*inputs.values()], seeds), expected_gradients, call, tolerance)
+
+
+def _vary_spread(noise: Tensor) -> Tensor:
+    """In plain noise all samples and rows have the same statistics, so a norm that took the wrong ones would pass."""
+    if noise.dim() != 4:
+        return noise
+    batch, _, height, _ = noise.shape
+    return noise.mul_(torch.linspace(0.5, 2, batch * height, device=noise.device).view(batch, 1, height, 1))
 
 
 def _checked(

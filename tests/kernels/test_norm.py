@@ -104,6 +104,15 @@ def test_outputs_and_gradients(device, case, backend):
     assert_matches_oracle(draw(device, shape, **contents), backend, groups=groups, **options)
 
 
+@pytest.mark.parametrize("case", ["group across the join", "join in two passes", "pool"])
+def test_reads_nothing_that_was_not_written(device, case, monkeypatch):
+    """Fresh memory is often zero on a CPU, and holds an earlier tensor on a GPU."""
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(torch.nan))
+    shape, groups, contents, options = CASES[case]
+    assert_matches_oracle(draw(device, shape, **contents), groups=groups, **options)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_problems(device, seed):
     choose = random.Random(seed).choice

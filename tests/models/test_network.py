@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fmengine.config import load_config
 from fmengine.errors import FmengineError
-from fmengine.models import build_network, load_torchcfm
+from fmengine.models import build_network, layers, load_torchcfm
 from fmengine.models.torchcfm_weights import from_torchcfm
 from fmkernels.fp8_conv import has_fp8
 from fmkernels.runtime import record_launches
@@ -147,6 +147,12 @@ def test_fp8_runs_the_inner_convolutions_and_agrees_with_its_emulation(device):
     assert sum(launch.name == "fp8_convolve" for launch in launches) == 2 * 10  # five blocks, there and back
     assert 0.01 < worst_error(emulated, exact) < 0.3
     assert worst_error(actual, emulated) < worst_error(emulated, exact)
+
+
+def test_padding_the_two_ends_as_on_a_gpu_changes_nothing(monkeypatch):
+    plain = run(ours(*SMALLEST))
+    monkeypatch.setattr(layers, "_padding", lambda channels, _: -channels % layers.CHANNEL_MULTIPLE)
+    assert worst_error(run(ours(*SMALLEST)), plain) < 1e-5
 
 
 def test_frozen_weights_may_change_in_place():

@@ -54,6 +54,29 @@ def test_a_wrong_kernel_is_named(device, monkeypatch, module, kernel, factor):
         check_kernels(config("precision=fp8" if module is fp8_op else "seed=0"), device, torch.float32)
 
 
+def check_first_norm_in_bfloat16(device, *overrides):
+    preflight._compare(preflight.list_calls(config(*overrides), batch=2)[0], "triton", device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["sample", "split"])
+def test_statistics_from_the_wrong_place_are_noticed_in_bfloat16(device, monkeypatch, axis):
+    def spoiled(function, grid, *args, **kwargs):
+        if function.fn.__name__ == "norm_forward_apply":
+            partials = args[2]
+            args = (*args[:2], partials.narrow(axis, 0, 1).expand_as(partials).contiguous(), *args[3:])
+        runtime.launch(function, grid, *args, **kwargs)
+
+    monkeypatch.setattr(launchers, "launch", spoiled)
+    with pytest.raises(FmengineError, match="norm_forward_apply is off by"):
+        check_first_norm_in_bfloat16(device, "data.image_size=18", "model.groups=1")
+
+
+def test_bfloat16_rounding_leaves_room_under_the_tolerance(device, monkeypatch):
+    """Groups of one channel make x_bias's gradient cancel. The interpreter truncates, so it errs more than a GPU."""
+    monkeypatch.setitem(preflight.TOLERANCE, torch.bfloat16, preflight.TOLERANCE[torch.bfloat16] / 3)
+    check_first_norm_in_bfloat16(device, "data.image_size=16")
+
+
 def test_does_nothing_where_no_kernel_would_run():
     with runtime.record_launches() as launches:
         for each in (config("kernels=auto"), config("kernels=reference"), load_config("checkerboard")):
