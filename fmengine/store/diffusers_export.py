@@ -1,13 +1,13 @@
 """A trained U-Net as diffusers' `UNet2DModel` and flow-matching scheduler. Writing them needs no diffusers.
 
-diffusers runs time the other way: its sigma is 1 − t, its network reads `time_scale`·sigma, and the output is
+diffusers runs time the other way: its sigma is 1 − t, its network reads timesteps·sigma, and the output is
 dx/dsigma. Both changes fold into the weights.
 """
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from safetensors.torch import save_file
@@ -39,8 +39,8 @@ def sample(n, steps=50, labels=None, low_resolution=None):
     return x
 '''
 
-# The scheduler's own grid ends at sigma = 1 / time_scale, and takes the rest of the way in one step.
-_LEAST_TIME_SCALE = 100
+# The scheduler's own grid ends at sigma = 1 / timesteps, and takes the rest of the way in one step.
+_LEAST_TIMESTEPS, _USUAL_TIMESTEPS = 100, 1000
 _OUTSIDE_BLOCKS = {
     "time.0": "time_embedding.linear_1",
     "time.2": "time_embedding.linear_2",
@@ -55,31 +55,23 @@ _INSIDE_BLOCKS = {"shortcut": "conv_shortcut", "norm": "group_norm", "projection
 def write_diffusers(model: StoredModel, out: Path) -> None:
     """Write `out/unet` and `out/scheduler`, or raise FmengineError if diffusers cannot express the model."""
     config = model.config
-    _refuse_inexpressible(config)
+    if config.model.kind != "unet":
+        _refuse(f"its network is of kind {config.model.kind}, and UNet2DModel is a U-Net")
+    if config.flow.method != "fm-ot":
+        _refuse(f"it was trained by {config.flow.method}, and the flow-matching scheduler follows only fm-ot's path")
     model.check_fits(meta_network(config, torch.float32))
-    scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "num_train_timesteps": int(config.model.time_scale)}
+    weights = convert_weights(config, model.weights)
+    scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "num_train_timesteps": _timesteps(config)}
     for file, settings in {
         "unet/config.json": unet_settings(config),
         "scheduler/scheduler_config.json": scheduler,
     }.items():
         (out / file).parent.mkdir(parents=True)
         (out / file).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
-    weights = convert_weights(config, model.weights)
     save_file(weights, out / "unet" / "diffusion_pytorch_model.safetensors", metadata={"format": "pt"})
 
 
-def _refuse_inexpressible(config: Config) -> None:
-    if config.model.kind != "unet":
-        reason = f"its network is of kind {config.model.kind}, and UNet2DModel is a U-Net"
-    elif config.flow.method != "fm-ot":
-        reason = f"it was trained by {config.flow.method}, and the flow-matching scheduler follows only fm-ot's path"
-    elif config.model.time_scale % 1 or config.model.time_scale < _LEAST_TIME_SCALE:
-        reason = (
-            f"its model.time_scale is {config.model.time_scale:g}, which would be the scheduler's number of"
-            f" timesteps and must be a whole number, {_LEAST_TIME_SCALE} or more"
-        )
-    else:
-        return
+def _refuse(reason: str) -> NoReturn:
     raise FmengineError(f"diffusers cannot express this model: {reason}. Export it without --format diffusers.")
 
 
@@ -131,25 +123,31 @@ def convert_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Ten
             leaves = ["to_q", "to_k", "to_v"] if leaf == "qkv" else [_INSIDE_BLOCKS.get(leaf, leaf)]
             parts = zip(leaves, value.chunk(len(leaves)), strict=True)
             converted |= {f"{blocks[int(index)]}.{each}.{kind}": part for each, part in parts}
-    converted["time_embedding.linear_1.weight"] = _reverse_time(config, weights["time.0.weight"])
+    first = weights["time.0.weight"]
+    converted["time_embedding.linear_1.weight"] = (first.double() @ _sinusoid_map(config).to(first.device)).to(first)
     return {name: value.clone(memory_format=torch.contiguous_format) for name, value in converted.items()}
 
 
-def _reverse_time(config: Config, weight: Tensor) -> Tensor:
-    """The first layer for the sinusoid of s = time_scale·(1 − t).
+def _timesteps(config: Config) -> int:
+    scale = config.model.time_scale
+    return int(scale) if scale % 1 == 0 and scale >= _LEAST_TIMESTEPS else _USUAL_TIMESTEPS
 
-    With a the angle at t = 1, cos(a − s) and sin(a − s) are linear in cos s and sin s.
+
+def _sinusoid_map(config: Config) -> Tensor:
+    """The matrix that takes diffusers' sinusoid of timesteps·sigma to ours of time_scale·(1 − sigma).
+
+    It is exact where diffusers has our frequencies, since cos(a − s) and sin(a − s) are linear in cos s and sin s.
+    Slow waves that it lacks are sums of its own slow ones, to within rounding.
     """
-    model = config.model
-    at_data = torch.tensor([model.time_scale], dtype=torch.float64, device=weight.device)
-    cos, sin = sinusoid(at_data, model.channels).chunk(2, dim=1)
-    of_cos, of_sin = weight.double().chunk(2, dim=1)
-    # diffusers' sinusoid is as wide as the first level, so ours is every so many of its frequencies.
-    reversed_weight = weight.new_zeros(len(weight), model.channels * model.multipliers[0])
-    reversed_weight[:, :: model.multipliers[0]] = torch.cat(
-        [of_cos * cos + of_sin * sin, of_cos * sin - of_sin * cos], 1
-    )
-    return reversed_weight
+    model, timesteps = config.model, _timesteps(config)
+    sigma = torch.linspace(0, 1, 4096, dtype=torch.float64, device="cpu") ** 1.5  # uneven, so that no waves alias
+    theirs = sinusoid(timesteps * sigma, model.channels * model.multipliers[0])
+    ours = sinusoid(model.time_scale * (1 - sigma), model.channels)
+    # Small singular values are dropped: they would buy accuracy with weights so large that float32 loses it again.
+    matrix = torch.linalg.lstsq(theirs, ours, rcond=1e-7, driver="gelsd").solution
+    if (theirs.float() @ matrix.float() - ours).abs().max() > 1e-4:
+        _refuse(f"its sinusoid at model.time_scale={model.time_scale:g} has waves that UNet2DModel's lacks")
+    return matrix.T
 
 
 def _attends(config: Config) -> list[bool]:

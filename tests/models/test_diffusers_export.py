@@ -26,14 +26,16 @@ def stored(folder, *overrides):
 @pytest.mark.parametrize(
     ("overrides", "condition"),
     [
-        (["model.attention_sizes=[8]", "model.blocks=2"], {}),
+        (["model.attention_sizes=[8]", "model.blocks=2", "model.time_scale=1000"], {}),
+        (["model.time_scale=1"], {}),
+        (["model.time_scale=2.5"], {}),
         (["model.num_classes=3", "model.multipliers=[2,1]", "model.time_scale=200"], {"labels": torch.tensor([1, 3])}),
         (
             ["model.low_resolution_size=4", "data.channels=1"],
             {"low_resolution": torch.linspace(-1, 1, 32).view(2, 1, 4, 4)},
         ),
     ],
-    ids=["attention", "labels", "super-resolution"],
+    ids=["attention", "torchcfm-time", "odd-time", "labels", "super-resolution"],
 )
 def test_diffusers_gives_our_euler_samples(tmp_path, overrides, condition):
     model = stored(tmp_path, *overrides)
@@ -66,10 +68,11 @@ def test_the_papers_presets_fit(preset):
     [
         ("checkerboard", "seed=0", "mlp"),
         ("tiny", "flow.method=ddpm", "ddpm"),
-        ("tiny", "model.time_scale=1", "time_scale"),
+        ("tiny", "model.time_scale=700.5", "time_scale"),
     ],
 )
 def test_refuses_what_diffusers_cannot_express(tmp_path, preset, override, reason):
+    config = load_config(preset, [override])
     with pytest.raises(FmengineError, match=reason):
-        write_diffusers(StoredModel(load_config(preset, [override]), {}, 0, tmp_path), tmp_path)
+        write_diffusers(StoredModel(config, build_network(config).state_dict(), 0, tmp_path), tmp_path)
     assert not list(tmp_path.iterdir())
