@@ -17,6 +17,7 @@ def likelihood(
     tol: float = 1e-5,
     seed: options.Seed = 0,
     precision: options.Precision = "auto",
+    kernels: options.Kernels = "auto",
     batch_size: options.BatchSize = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -27,7 +28,7 @@ def likelihood(
     from fmengine.ranks import joined
 
     with joined():
-        field, precision_used = open_field(run, precision, tol)
+        field, precision_used = open_field(run, precision, tol, kernels)
         trained_on = field.config.data
         if trained_on.kind == "checkerboard" and (data not in (None, "checkerboard") or k > 1):
             raise FmengineError("A checkerboard model is scored on held-out points. Leave out --data and --k.")

@@ -19,6 +19,7 @@ Precision = Annotated[
     Literal["auto", "fp32", "fp16", "bf16", "fp8"],
     Option(help="The network's. auto is fp16 on a GPU; fp32 on a CPU or below --tol 1e-5."),
 ]
+Kernels = Annotated[Literal["auto", "reference"], Option(help="reference runs the network without Triton.")]
 Guidance = Annotated[float, Option(help="Classifier-free guidance scale; 1 is none.")]
 GuidanceInterval = Annotated[tuple[float, float], Option(help="The times between which guidance applies.")]
 Images = Annotated[Path | None, Option(help="Super-resolution: the small images to enlarge.")]

@@ -26,6 +26,7 @@ def sample(
         Path | None, Option(help="Super-resolution: shrink these, enlarge them, give PSNR and SSIM.")
     ] = None,
     precision: options.Precision = "auto",
+    kernels: options.Kernels = "auto",
     batch_size: options.BatchSize = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -40,7 +41,7 @@ def sample(
         raise FmengineError("Give --images or --originals, not both.")
     method = Solver.choose(None if solver == "fitted" else solver, nfe, tol, shift)
     with joined():
-        field, precision_used = open_field(run, precision, method.tolerance)
+        field, precision_used = open_field(run, precision, method.tolerance, kernels)
         source = images or originals
         small = open_images_to_enlarge(field.config, source, bool(originals)) if source else None
         sampler = Sampler(field, Request(seed, label, guidance, guidance_interval, small), batch_size)

@@ -30,6 +30,7 @@ def sweep(
     guidance_interval: options.GuidanceInterval = (0.0, 1.0),
     images: options.Images = None,
     precision: options.Precision = "auto",
+    kernels: options.Kernels = "auto",
     batch_size: options.BatchSize = None,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -54,7 +55,7 @@ def sweep(
         for run in runs[1:]:
             read_model(run)  # a misspelt last run must not cost the sweeps before it
         for name, run in zip(names, runs, strict=True):
-            field, precision_used = open_field(run, precision, min(tolerances))
+            field, precision_used = open_field(run, precision, min(tolerances), kernels)
             small = open_images_to_enlarge(field.config, images, False) if images else None
             sampler = Sampler(field, Request(seed, None, guidance, guidance_interval, small), batch_size)
             scoring = library.Scoring.open(sampler, score_against, features, score_n) if score_against else None

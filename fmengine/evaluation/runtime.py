@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -23,12 +24,14 @@ def choose_precision(precision: str, tolerance: float | None, device: torch.devi
     return "fp16"  # as fast as bf16, with an eighth of its rounding
 
 
-def open_field(run: str | Path, precision: str, tolerance: float | None) -> tuple[TrainedField, str]:
+def open_field(
+    run: str | Path, precision: str, tolerance: float | None, kernels: Literal["auto", "reference"]
+) -> tuple[TrainedField, str]:
     """The run's field on this rank's device, and the precision that it runs in."""
     device = Ranks.connected().device
     precision = choose_precision(precision, tolerance, device)
     torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would round as fp16 ones do
-    return load(run, device, precision), precision
+    return load(run, device, precision, kernels=kernels), precision
 
 
 def device_of(field: TrainedField) -> torch.device:

@@ -136,7 +136,8 @@ def _checked(
             problem = f"is off by {error:.2g} from its reference, where {tolerance:g} is allowed,"
     names = " + ".join(launch.name for launch in launches) or "launch"
     raise FmengineError(
-        f"The kernel {names} {problem} on inputs {call.shapes}. Set kernels=reference to run without Triton."
+        f"The kernel {names} {problem} on inputs {call.shapes}. To run without Triton, train with "
+        "--set kernels=reference, and sample or score with --kernels reference."
     )
 
 

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.flow import VelocityField, build_objective
-from fmengine.models import build_network
+from fmengine.models import build_network, check_kernels
 from fmengine.store.bundle import MANIFEST, Bundle, Tensors, write_bundle
 from fmengine.store.hub import locate
 from fmengine.store.run_folder import RunFolder
@@ -110,15 +111,18 @@ def _our_network(model: StoredModel, device: torch.device, precision: str) -> nn
             f"{model.folder} holds the weights of a user's own network, and stores no code. "
             "Open it in Python with fmengine.load(path, network=YourModule())."
         )
-    # How the network was run in training binds nobody who loads it: Triton may not run here, and FP8 is opt-in.
-    kernels = "reference" if model.config.kernels == "reference" else "auto"
-    running = model.config.model_copy(update={"kernels": kernels, "precision": "fp8" if precision == "fp8" else "auto"})
     with torch.device("meta"):
-        network = build_network(running)
+        network = build_network(_as_run(model.config, precision))
     model.check_fits(network)
     weights = {name: tensor.to(device, DTYPES[precision], copy=True) for name, tensor in model.weights.items()}
     network.load_state_dict(weights, assign=True)
     return network
+
+
+def _as_run(config: Config, precision: str) -> Config:
+    """How the network was run in training binds nobody who loads it: Triton may not run here, and FP8 is opt-in."""
+    kernels = "reference" if config.kernels == "reference" else "auto"
+    return config.model_copy(update={"kernels": kernels, "precision": "fp8" if precision == "fp8" else "auto"})
 
 
 def load(
@@ -127,14 +131,24 @@ def load(
     precision: str = "fp32",
     ema: bool = True,
     network: nn.Module | None = None,
+    kernels: Literal["auto", "reference"] = "auto",
 ) -> TrainedField:
     """The frozen `field(x, t)` of a run, a checkpoint or an export; on the GPU if there is one.
 
-    For a run of your own network, pass a module like it; the weights go into a copy.
+    For a run of your own network, pass a module like it; the weights go into a copy. Triton kernels are first checked
+    against their references, which `kernels="reference"` runs instead.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return build_field(read_model(path, ema), torch.device(device), precision, network)
+    if kernels not in ("auto", "reference"):
+        raise FmengineError(f"kernels must be auto or reference, not {kernels!r}.")
+    model = read_model(path, ema)
+    if kernels == "reference":
+        model = replace(model, config=model.config.model_copy(update={"kernels": kernels}))
+    field = build_field(model, torch.device(device), precision, network)
+    if network is None:
+        check_kernels(_as_run(model.config, precision), device, DTYPES[precision])
+    return field
 
 
 def write_export(run: str | Path, out: str | Path, extra_files: Mapping[str, str] | None = None) -> None:

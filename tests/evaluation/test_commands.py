@@ -76,7 +76,7 @@ def test_no_command_overwrites_unasked(command, model, tmp_path):
 
 def test_failed_samples_are_named_and_left_out(command, as_trained, tmp_path, monkeypatch):
     field = as_trained(lambda x, t, label: x * 0 / (label != 1).view(-1, 1, 1, 1), "model.num_classes=3")
-    monkeypatch.setattr("fmengine.evaluation.runtime.load", lambda *_: field)
+    monkeypatch.setattr("fmengine.evaluation.runtime.load", lambda *_, **__: field)
     assert "numbers 1, 4" in command("sample", "run", "--n", 6, "--out", tmp_path / "x.npz", fails=True)
     assert np.load(tmp_path / "x.npz")["arr_1"].tolist() == [0, 2, 0, 2]
     assert "Every solve failed" in command("sample", "run", "--label", 1, "--out", tmp_path / "y.npz", fails=True)

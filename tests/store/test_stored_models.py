@@ -136,3 +136,14 @@ def test_only_a_name_that_cannot_be_a_local_path_goes_to_the_hub(run, tmp_path, 
     download.side_effect = OSError
     with pytest.raises(FmengineError, match="nor a Hugging Face model"):
         read_model("ada/flow")
+
+
+def test_loading_checks_the_kernels_that_will_run_unless_they_are_turned_off(run, monkeypatch):
+    checked = []
+    monkeypatch.setattr("fmengine.store.models.check_kernels", lambda config, _, dtype: checked.append((config, dtype)))
+    fmengine.load(run.path, "cpu", "fp16")
+    fmengine.load(run.path, "cpu", kernels="reference")
+    assert [(config.kernels, dtype) for config, dtype in checked] == [
+        ("auto", torch.float16),
+        ("reference", torch.float32),
+    ]
