@@ -37,7 +37,10 @@ class Part:
 
 
 PARTS = {
-    "tests": Part(100, ("-m", "pytest", "-v", "-m", "gpu"), needs=("pytest", "hypothesis")),
+    # tests/evaluation has no GPU test, and imports packages that nothing here needs.
+    "tests": Part(
+        100, ("-m", "pytest", "-v", "-m", "gpu", "--ignore=tests/evaluation"), needs=("pytest", "hypothesis")
+    ),
     "sweep": Part(300, ("benchmarks/kernel_microbench.py", "--sweep"), by_default=False),
     "training": Part(150, ("benchmarks/train_throughput.py",), needs=("deepspeed",)),
     "kernels": Part(85, ("benchmarks/kernel_microbench.py",)),

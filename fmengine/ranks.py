@@ -65,8 +65,9 @@ class Ranks:
         except FmengineError as error:
             self.gather(error)
             raise
-        if failures := [failure for failure in self.gather(None) if failure is not None]:
-            raise failures[0]
+        failures: list[FmengineError | None] = self.gather(None)
+        if failure := next(filter(None, failures), None):
+            raise failure
         return result
 
     def on_first_rank(self, work: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """What is drawn and scored while a model trains."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
 from fmengine.config import Config
@@ -28,8 +29,9 @@ class Monitor:
             self._features = load_features(config.eval.score_features, Ranks.from_environment().device)
 
     def __call__(self, field: TrainedField, step: int) -> dict[str, float]:
-        config, scores = self._config, {}
-        sampler = Sampler(field, self._request())
+        config = self._config
+        scores: dict[str, float] = {}
+        sampler = Sampler(field, self._request)
         if count := sampler.available(config.eval.grid_images):
             chunks = list(sampler.draw(self._solver, count, label=None))
             if Ranks.connected().is_first and any(len(chunk.x) for chunk in chunks):
@@ -55,6 +57,7 @@ class Monitor:
             rows = [json.loads(line) for line in self._folder.metrics.read_bytes().splitlines()]
             plot_training(rows, self._folder.path / "loss.png")
 
+    @cached_property
     def _request(self) -> Request:
         data = self._config.data
         if not self._config.model.low_resolution_size:

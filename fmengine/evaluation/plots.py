@@ -93,7 +93,7 @@ def plot_strip(sweep: "Sweep", file: Path) -> None:
 
 def plot_points(points: Tensor, file: Path) -> None:
     figure, (axes,) = _panels(1, 1, 4.5, 4.5)
-    axes.scatter(*points.T, s=2, linewidths=0, alpha=0.7)
+    axes.scatter(points[:, 0], points[:, 1], s=2, linewidths=0, alpha=0.7)
     _square(axes)
     _save(figure, file)
 
@@ -106,7 +106,7 @@ def plot_plane(densities: Mapping[float, Tensor], trajectories: Tensor, file: Pa
         axes.imshow(density, origin="lower", extent=(-PLANE_LIMIT, PLANE_LIMIT) * 2, cmap="magma", vmin=0, vmax=top)
         axes.set_title(f"density at t = {t:.2f}", fontsize=10)
     panels[-1].plot(trajectories[..., 0], trajectories[..., 1], color="0.6", linewidth=0.5, zorder=0)
-    panels[-1].scatter(*trajectories[-1].T, s=5, linewidths=0)
+    panels[-1].scatter(trajectories[-1, :, 0], trajectories[-1, :, 1], s=5, linewidths=0)
     panels[-1].set_title("trajectories", fontsize=10)
     for axes in panels:
         _square(axes)

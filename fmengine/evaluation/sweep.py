@@ -1,5 +1,6 @@
 """The paper's Fig. 7 for one model: what each solver's error costs in evaluations and in time."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -116,7 +117,9 @@ def _measure(sampler: Sampler, solver: Solver, count: int, reference: Reference,
     integrator = sampler.integrator(solver, count)
     if sampler.device.type == "cuda":  # capture the graphs before the clock starts
         warm_up = sampler.start(range(min(count, sampler.batch_size)))
-        integrator(warm_up.x0, warm_up.cond)
+        # A graph is captured at its third step, and an adaptive solver's last ones in its second call.
+        for _ in range(2 if solver.nfe is None else math.ceil(24 / solver.nfe)):
+            integrator(warm_up.x0, warm_up.cond)
 
     def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor, float]:
         start = sampler.start(chunk)

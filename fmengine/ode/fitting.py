@@ -93,7 +93,8 @@ class SolverFitter:
         """The weights for this grid on the first `count` samples, and their RMS error at the end."""
         rows = samples.window(self._rows, 0, count)
         x = rows["x"].clone()
-        terms, weights = [rows["x"]], []
+        terms = [rows["x"]]
+        weights: list[list[float]] = []
         for t, t_next in zip(grid[:-1].clip(*self._span.bounds(x.dtype)), grid[1:], strict=True):
             terms.append(self._slopes(rows | {"x": x}, t))
             if not terms[-1].isfinite().all():

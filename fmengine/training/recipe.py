@@ -25,7 +25,8 @@ def recipe_for(path: str, size: int | None) -> dict[str, Any]:
     base = load_config("cifar10-fast" if on_gpu else "tiny-fast").model_dump()
     batch_size = (256 if is_large else 64) if on_gpu else base["train"]["batch_size"]
     steps = min(max(_EPOCHS * len(dataset) // batch_size, 10_000), 200_000) if on_gpu else 2000
-    model = {"multipliers": _MULTIPLIERS[levels], "attention_sizes": [side for side in sides if on_gpu and side <= 16]}
+    attention = [side for side in sides if on_gpu and side <= 16]
+    model: dict[str, Any] = {"multipliers": _MULTIPLIERS[levels], "attention_sizes": attention}
     if on_gpu:
         model["channels"] = 128 if is_large else 64  # a wide network would memorise a small set
     name = re.sub(r"[^\w.-]+", "-", Path(path).resolve().stem)

@@ -29,7 +29,7 @@ from fmengine.training.stopping import StopRequests
 
 
 def train(config: Config, on_evaluate: OnEvaluate | None = None, network: nn.Module | None = None) -> None:
-    """Train up to `train.steps`, alone or as one rank of a ranks, resuming whatever `output_dir` holds.
+    """Train up to `train.steps`, alone or as one rank of a job, resuming whatever `output_dir` holds.
 
     Every rank calls `on_evaluate(ema_field, step)` each `eval.every` steps and at the end; its result is logged.
     A `network` of your own is called as `network(x, t)` or `network(x, t, cond)`, and ends up with the EMA weights.

@@ -24,10 +24,9 @@ def _step(inputs: int) -> int:
 
 
 def _fits(shared_bytes: int) -> bool:
-    return (
-        not torch.cuda.is_available()
-        or torch.cuda.get_device_properties().shared_memory_per_block_optin >= shared_bytes
-    )
+    if not torch.cuda.is_available():
+        return True
+    return torch.cuda.get_device_properties().shared_memory_per_block_optin >= shared_bytes  # type: ignore[attr-defined]
 
 
 def _default(inputs: int, outputs: int) -> Tiles:
