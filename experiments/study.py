@@ -65,6 +65,9 @@ class Run:
 
         return self._once("feature_distance", measure)
 
+    def quality(self) -> list[str]:
+        return [f"{self.bpd():.3f}", f"{self.feature_distance():.0f}", f"{self.nfe():.0f}"]
+
     def share_on_board(self) -> float:
         def measure() -> float:
             points = torch.cat([chunk.x for chunk in self.sampler().draw(Solver.choose(nfe=40), 4096)])

@@ -1,0 +1,66 @@
+"""What the README tells a new user to do, cut short."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fmengine
+from fmengine.training.recipe import recipe_for
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_network.py"
+
+
+def test_the_demo_trains_samples_scores_and_sweeps(command, tmp_path):
+    small = ["train.steps=4", "data.image_size=4", "model.multipliers=[1]", "model.groups=8"]
+    printed = command("demo", "--out", tmp_path, *(word for setting in small for word in ("--set", setting)))
+    assert 0 < float(re.search(r"([\d.]+) ± [\d.]+ bits/dim", printed)[1]) < 12
+    for picture in ("samples.png", "loss.png", "sweep/sweep.png"):
+        assert np.asarray(Image.open(tmp_path / picture)).std() > 0
+
+
+def test_the_own_network_example_learns_the_board(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(EXAMPLE))
+    assert names["Checkerboard"].log_density(names["samples"]).isfinite().float().mean() > 0.7
+    assert -3 < names["log_prob"].mean() < -2
+    assert len(EXAMPLE.read_text().splitlines()) < 40
+
+
+def test_own_images_train_in_one_line_with_scores_on_the_way(command, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = ["train.steps=2", "train.batch_size=4", "eval.nfe_images=1", "eval.score_images=2"]
+    settings += ["eval.grid_images=2", "eval.score_features=dinov2-small"]
+    printed = command("train", "--data", images, "--size", 8, *(word for one in settings for word in ("--set", one)))
+    run = tmp_path / "runs" / "images-8"
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    assert "GPU-hours" in printed
+    assert last["adaptive_nfe"] >= 7 and last["frechet_distance"] > 0
+    assert fmengine.load(run).config.train.optimizer == "muon"
+    assert (run / "samples" / "step-00000002.png").is_file()
+
+
+def test_super_resolution_trains(command, images, tmp_path):
+    settings = [f"data.path={images}", f"output_dir={tmp_path / 'run'}", "train.steps=2", "train.batch_size=2"]
+    settings += ["model.low_resolution_size=4", "model.multipliers=[1]", "eval.sample_nfe=2"]
+    command("train", "--config", "tiny", *(word for one in settings for word in ("--set", one)))
+    assert "SSIM" in command("sample", tmp_path / "run", "--originals", images, "--nfe", 2, "--out", tmp_path / "x.png")
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("size", [7, 28, 48, 64, 100, 256])
+def test_the_recipe_fits_any_sensible_size(images, monkeypatch, size, on_gpu):
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.cuda.is_available", lambda: on_gpu)
+        config = fmengine.load_config(recipe_for(str(images), size))
+    assert config.sample_shape == (3, size, size)
+    assert size >> (len(config.model.multipliers) - 1) <= 32
+
+
+def test_the_recipe_names_a_size_that_works(images):
+    with pytest.raises(fmengine.FmengineError, match="Try --size 128"):
+        recipe_for(str(images), 127)
