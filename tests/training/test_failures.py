@@ -59,7 +59,7 @@ def train_with_faults(configs, faults):
 
     def loss(self, *args, step, indices, **options):
         value = true_loss(self, *args, step=step, indices=indices, **options)
-        fault = faults.get(step + 1) if 4 in indices else None
+        fault = faults[step + 1] if step + 1 in faults and 4 in indices else None
         if fault == "gradient":
             value.register_hook(lambda gradient: gradient * torch.nan)
         return value + torch.inf if fault == "loss" else value
