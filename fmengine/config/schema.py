@@ -147,9 +147,9 @@ class EvalConfig(Section):
     every: PositiveInt = 5000
     """Steps between evaluations; there is also one at the end."""
     held_out_images: NonNegativeInt = 1024
-    """Images in the held-out loss; 0 turns it off."""
+    """Images in the held-out loss; 0 turns it off. Unless set, a CPU takes no more than 2 TFLOP's worth."""
     grid_images: NonNegativeInt = 64
-    """Images in the sample grid; 0 turns it off."""
+    """Images in the sample grid, likewise."""
     sample_nfe: PositiveInt = 20
     """Evaluations a sample, for grids and scores."""
     nfe_images: NonNegativeInt = 0

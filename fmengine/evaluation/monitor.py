@@ -29,7 +29,7 @@ class Monitor:
             self._features = load_features(config.eval.score_features, Ranks.from_environment().device)
 
     def __call__(self, field: TrainedField, step: int) -> dict[str, float]:
-        config = self._config
+        config = field.config  # as training has resolved it
         scores: dict[str, float] = {}
         sampler = Sampler(field, self._request)
         if count := sampler.available(config.eval.grid_images):

@@ -23,7 +23,7 @@ from fmengine.training.metrics import MetricsLog, Window
 from fmengine.training.optimizers import optimizer_class
 from fmengine.training.own_network import measure_workload, trainable_copy
 from fmengine.training.resume import progress_to_resume, refuse_changes
-from fmengine.training.sizing import Layout, choose_layout, count_workload
+from fmengine.training.sizing import Layout, choose_layout, count_workload, with_affordable_evaluation
 from fmengine.training.stepper import Stepper
 from fmengine.training.stopping import StopRequests
 
@@ -63,8 +63,9 @@ def _train(
     display = stack.enter_context(closing(Display(config.train.steps, visible=ranks.is_first)))
     dataset = ranks.on_every_rank(lambda: open_training_set(config.data))
     check_labels(config, dataset, "data.path")
-    held_out_loss = ranks.on_every_rank(lambda: HeldOutLoss(config, dataset))
     workload = count_workload(config, ranks.device) if own is None else measure_workload(config, own, ranks.device)
+    config = with_affordable_evaluation(config, workload, ranks.device)
+    held_out_loss = ranks.on_every_rank(lambda: HeldOutLoss(config, dataset))
     layout = choose_layout(config, workload, ranks)
 
     folder = RunFolder(Path(config.output_dir))

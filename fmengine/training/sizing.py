@@ -11,6 +11,7 @@ from fmengine.ranks import Ranks
 
 # A fixed figure, not the free memory: a resumed CPU run must split its batch as before to repeat bit for bit.
 CPU_ACTIVATION_BYTES = 2**30
+_CPU_EVALUATION_FLOPS = 2e12  # under a minute on two cores
 _GPU_RESERVE_BYTES = 4 * 2**30  # cuDNN's workspaces, the decoder's buffers and NCCL's
 # Peak over saved activations: gradients in flight and fragmentation, and one whole block more when recomputing.
 _MARGIN, _RECOMPUTING_MARGIN = 1.3, 1.9
@@ -56,6 +57,17 @@ def choose_layout(config: Config, workload: Workload, ranks: Ranks) -> Layout:
     stage = 2 if micro_batch == share and ranks.world_size > 1 else 1
     stage = config.deepspeed.get("zero_optimization", {}).get("stage", stage)
     return Layout(dtype, micro_batch, share // micro_batch, stage)
+
+
+def with_affordable_evaluation(config: Config, workload: Workload, device: torch.device) -> Config:
+    """The default counts are for a GPU. With a large network they would hold a CPU for hours after its last step."""
+    if device.type != "cpu":
+        return config
+    passes = int(_CPU_EVALUATION_FLOPS / max(workload.train_flops_per_image / 3, 1))
+    limits = {"held_out_images": passes, "grid_images": passes // config.eval.sample_nfe}
+    unset = limits.keys() - config.eval.model_fields_set
+    counts = {key: min(getattr(config.eval, key), limits[key]) for key in unset}
+    return config.model_copy(update={"eval": config.eval.model_copy(update=counts)})
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -24,7 +24,7 @@ from fmengine.training import Stepper, choose_layout, train
 from fmengine.training.optimizers import parameter_groups
 from fmengine.training.run import initial_network
 from fmengine.training.schedule import ema_decay, learning_rate
-from fmengine.training.sizing import CPU_ACTIVATION_BYTES, Workload
+from fmengine.training.sizing import CPU_ACTIVATION_BYTES, Workload, with_affordable_evaluation
 
 
 @pytest.mark.parametrize(
@@ -142,3 +142,13 @@ def test_a_lone_process_stays_on_loopback_prints_little_and_restores_its_surroun
     assert len(lines) == 2 * 5
     assert lines[0].endswith("/[red]fp32")
     assert all(word in lines[2] for word in ("step 2/6", "loss", "img/s", "TFLOP/s", "left"))
+
+
+@pytest.mark.parametrize(
+    ("device", "overrides", "counts"),
+    [("cuda", [], (1024, 64)), ("cpu", [], (2, 0)), ("cpu", ["eval.grid_images=64"], (2, 64))],
+)
+def test_a_cpu_evaluates_a_large_network_on_few_images_unless_told_otherwise(device, overrides, counts):
+    config, workload = load_config("in128", overrides), Workload(543_000_000, 2.3e12, 0)
+    chosen = with_affordable_evaluation(config, workload, torch.device(device)).eval
+    assert (chosen.held_out_images, chosen.grid_images) == counts
