@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import fmengine
+from fmengine.data import open_dataset, read_batches
 from fmengine.training.recipe import recipe_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_network.py"
@@ -21,6 +22,20 @@ def test_the_demo_trains_samples_scores_and_sweeps(command, tmp_path):
     assert 0 < float(re.search(r"([\d.]+) ± [\d.]+ bits/dim", printed)[1]) < 12
     for picture in ("samples.png", "loss.png", "sweep/sweep.png"):
         assert np.asarray(Image.open(tmp_path / picture)).std() > 0
+
+
+@pytest.mark.slow
+def test_the_demos_model_draws_the_digit_asked_for(command, tmp_path):
+    from sklearn.svm import SVC
+
+    command("demo", "--out", tmp_path)
+    digits = open_dataset(fmengine.load(tmp_path).config.data.path, 16)
+    (real,) = read_batches(digits, range(len(digits)), len(digits))
+    classifier = SVC().fit(real.x.flatten(1).numpy(), real.labels.numpy())
+    for guidance in (1, 2):
+        file = tmp_path / f"{guidance}.npz"
+        command("sample", tmp_path, "--n", 500, "--nfe", 20, "--guidance", guidance, "--out", file)
+        assert classifier.score(np.load(file)["arr_0"].reshape(500, -1), np.load(file)["arr_1"]) >= 0.9
 
 
 def test_the_own_network_example_learns_the_board(tmp_path, monkeypatch):
