@@ -141,8 +141,7 @@ def _steps(field: Field, nfe: int) -> int:
 
 def _grid(span: Span, steps: int, ends: int, tilt: int) -> np.ndarray:
     """`ends`, 0 to 4, crowds the times towards both ends; each unit of `tilt` moves them a little towards the noise."""
-    even = np.arange(steps + 1) / steps
-    return span.times(even + ends / 4 * (np.sin(np.pi / 2 * even) ** 2 - even), shift=1.25**tilt)
+    return span.grid(steps, shift=1.25**tilt, cosine=ends / 4)
 
 
 def _least_squares(terms: Tensor, target: Tensor) -> list[float]:

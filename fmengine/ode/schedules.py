@@ -10,6 +10,7 @@ from fmengine.ode.tableaus import RUNGE_KUTTA, Tableau
 
 _PREDICTOR_SLOPES = 3
 _CORRECTOR_SLOPES = 4
+_STEPS_FOR_FULL_COSINE = 20  # with fewer, it would leave the middle too coarse
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class Schedule:
 def build_schedule(solver: str, span: Span, steps: int, shift: float) -> Schedule:
     if solver != "multistep":
         return runge_kutta(RUNGE_KUTTA[solver], span.grid(steps, shift))
-    # No evaluation follows the last step to correct it, so it is half as long as the others.
-    return multistep(span.times(np.minimum(np.arange(steps + 1) / (steps - 0.5), 1), shift))
+    # The method is weakest at the ends, with no history at one and no corrector at the other. That is also where an
+    # image's field turns fastest: its largest components near the noise, its smallest near the data.
+    return multistep(span.grid(steps, shift, cosine=min(1, steps / _STEPS_FOR_FULL_COSINE)))
 
 
 def runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
@@ -52,7 +54,7 @@ def multistep(grid: np.ndarray) -> Schedule:
     """Adams–Bashforth, with an Adams–Moulton corrector that costs no evaluation.
 
     The slope at a predicted point first corrects the step that led there, then helps to predict the next. The first
-    steps use the slopes that there are, which leaves the method third order.
+    steps use the slopes that there are, which leaves the method third order on an even grid and fourth on a cosine.
     """
     steps = len(grid) - 1
     weights = np.zeros((steps, 1, max(_PREDICTOR_SLOPES + 1, _CORRECTOR_SLOPES)))

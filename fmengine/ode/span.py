@@ -49,11 +49,13 @@ class Span:
             float(last if float(last) <= high else np.nextafter(last, first)),
         )
 
-    def grid(self, steps: int, shift: float = 1.0) -> np.ndarray:
-        return self.times(np.arange(steps + 1) / steps, shift)
+    def grid(self, steps: int, shift: float = 1.0, cosine: float = 0.0) -> np.ndarray:
+        """`steps` + 1 times. A shift above 1 crowds them towards the noise, whichever way the solve runs.
 
-    def times(self, shares: np.ndarray, shift: float = 1.0) -> np.ndarray:
-        """From shares of the way, 0 to 1. A shift above 1 crowds them towards the noise, whichever way we run."""
+        `cosine`, from 0 to 1, blends even spacing with a cosine's, which crowds them towards both ends.
+        """
+        even = np.arange(steps + 1) / steps
+        shares = even + cosine * (np.sin(np.pi / 2 * even) ** 2 - even)
         shift = shift if self.from_noise else 1 / shift
         times = self.start + self.length * shares / (shares + shift * (1 - shares))
         times[-1] = self.end

@@ -28,14 +28,25 @@ def fitted_order(steps, errors):
 @pytest.mark.parametrize("shift", [1, 3])
 @pytest.mark.parametrize("ends", [(0, 1), (1, 0)])
 @pytest.mark.parametrize(
-    ("solver", "order"), [("euler", 1), ("midpoint", 2), ("heun", 2), ("multistep", 3), ("rk4", 4)]
+    ("solver", "order"), [("euler", 1), ("midpoint", 2), ("heun", 2), ("multistep", 4), ("rk4", 4)]
 )
 def test_each_fixed_solver_shows_its_order(solver, order, ends, shift):
     x0, exact = (riccati_at(START, t) for t in ends)
-    steps = [64, 128, 256]
+    steps = [256, 384, 512]
     errors = [(solve(riccati, x0, solver, steps=n, time_range=ends, shift=shift).x - exact).norm() for n in steps]
-    # multistep is third order at its two ends only, and fourth between them.
-    assert order - 0.25 < fitted_order(steps, errors) < order + 0.25 + (solver == "multistep")
+    assert fitted_order(steps, errors) == pytest.approx(order, rel=0.08)
+
+
+@pytest.mark.parametrize("nfe", [20, 40])
+def test_multistep_beats_midpoint_on_a_gaussian_with_an_images_spectrum(nfe):
+    spread = 8 / torch.arange(1.0, 769.0, dtype=torch.float64)
+
+    def field(x, t):
+        t = t[:, None]
+        return x * (t * spread**2 - (1 - t)) / ((t * spread) ** 2 + (1 - t) ** 2)
+
+    ours, midpoint = (solve(field, spread[None] ** 0, name, nfe=nfe).x - spread for name in ("multistep", "midpoint"))
+    assert ours.norm() < 0.6 * midpoint.norm()
 
 
 def test_dopri5s_tableau_is_fifth_order(monkeypatch):
