@@ -28,7 +28,7 @@ def likelihood(
     from fmengine.ranks import joined
 
     with joined():
-        field, precision_used = open_field(run, precision, tol, kernels)
+        field, precision_used = open_field(run, precision, tol, kernels, "likelihood")
         trained_on = field.config.data
         if trained_on.kind == "checkerboard" and (data not in (None, "checkerboard") or k > 1):
             raise FmengineError("A checkerboard model is scored on held-out points. Leave out --data and --k.")

@@ -17,7 +17,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace earlier output."
 BatchSize = Annotated[int | None, Option(min=1, help="Samples that a device holds at once.")]
 Precision = Annotated[
     Literal["auto", "fp32", "fp16", "bf16", "fp8"],
-    Option(help="The network's. auto is fp16 on a GPU; fp32 on a CPU or below --tol 1e-5."),
+    Option(help="The network's. auto is fp16 on a GPU where --tol allows, and otherwise fp32."),
 ]
 Kernels = Annotated[Literal["auto", "reference"], Option(help="reference runs the network without Triton.")]
 Guidance = Annotated[float, Option(help="Classifier-free guidance scale; 1 is none.")]

@@ -13,23 +13,31 @@ from fmengine.store import TrainedField, load
 
 DEFAULT_TOLERANCE = 1e-5
 """The paper's atol and rtol."""
+# Below these, fp16's rounding costs an adaptive solver steps. A likelihood starts where the field is steep.
+_LEAST_FP16_TOLERANCE = {"sample": 1e-5, "likelihood": 1e-4}
+
+Task = Literal["sample", "likelihood"]
 
 
-def choose_precision(precision: str, tolerance: float | None, device: torch.device) -> str:
+def choose_precision(precision: str, tolerance: float | None, device: torch.device, task: Task) -> str:
     """Resolve `auto`. An adaptive solver takes rounding in the network for error, and pays for it in steps."""
     if precision != "auto":
         return precision
-    if device.type == "cpu" or (tolerance is not None and tolerance < DEFAULT_TOLERANCE):
+    if device.type == "cpu" or (tolerance is not None and tolerance < _LEAST_FP16_TOLERANCE[task]):
         return "fp32"
     return "fp16"  # as fast as bf16, with an eighth of its rounding
 
 
 def open_field(
-    run: str | Path, precision: str, tolerance: float | None, kernels: Literal["auto", "reference"]
+    run: str | Path,
+    precision: str,
+    tolerance: float | None,
+    kernels: Literal["auto", "reference"],
+    task: Task = "sample",
 ) -> tuple[TrainedField, str]:
     """The run's field on this rank's device, and the precision that it runs in."""
     device = Ranks.connected().device
-    precision = choose_precision(precision, tolerance, device)
+    precision = choose_precision(precision, tolerance, device, task)
     torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions would round as fp16 ones do
     return load(run, device, precision, kernels=kernels), precision
 

@@ -50,7 +50,7 @@ class AdaptiveStepper:
         self._accepted = x.new_empty(capacity, dtype=torch.bool)
         self._weights = x.new_empty(_STAGES, _STAGES, capacity)
         self._slopes = [x.new_empty(_STAGES, capacity, *like[part].shape[1:]) for part in flow.parts]
-        self._tolerances = flow.tolerances(options.atol, options.rtol)
+        self._tolerances = flow.tolerances(options.atol, options.rtol, math.prod(x.shape[1:]))
         self.like = like | {f"{part} slope": like[part] for part in flow.parts} | {"clock": self._nodes.new_empty(0, 4)}
         self.kept = list(flow.parts)
         if options.trajectory:

@@ -39,8 +39,8 @@ class Flow:
         """The context in which `write_slopes` is called."""
         return nullcontext()
 
-    def tolerances(self, atol: float, rtol: float) -> list[tuple[float, float]]:
-        """atol and rtol for each part."""
+    def tolerances(self, atol: float, rtol: float, width: int) -> list[tuple[float, float]]:
+        """atol and rtol for each part, given the number of elements in a sample."""
         return [(atol, rtol)]
 
     def capture_obstacle(self, rows: Rows) -> str | None:
@@ -91,12 +91,12 @@ class FlowWithDivergence(Flow):
             for weight in weights:
                 weight.requires_grad_(True)
 
-    def tolerances(self, atol: float, rtol: float) -> list[tuple[float, float]]:
+    def tolerances(self, atol: float, rtol: float, width: int) -> list[tuple[float, float]]:
         """An exact log p is held to the tolerance in nats, which is a relative error in p, however large log p is.
 
-        Probe noise dwarfs that, so Hutchinson's estimate keeps the paper's rule and its number of evaluations.
+        Probe noise dwarfs that, so Hutchinson's estimate is held to it in nats a dimension, as bpd is reported.
         """
-        return [(atol, rtol), (atol, rtol) if self._probes else (max(atol, rtol), 0.0)]
+        return [(atol, rtol), (atol * width, rtol) if self._probes else (max(atol, rtol), 0.0)]
 
     def capture_obstacle(self, rows: Rows) -> str | None:
         backwards = self._probes or rows["x"][0].numel()

@@ -9,6 +9,7 @@ from PIL import Image
 
 import fmengine
 from fmengine import rng
+from fmengine.evaluation.runtime import choose_precision
 from fmengine.flow.pixels import quantise
 
 
@@ -121,6 +122,20 @@ def test_likelihood_reports_how_it_was_measured(command, model, images):
     assert result["precision"] == ("fp16" if torch.cuda.is_available() else "fp32")
     assert 7 < result["bpd"] <= result["bpd_k1"] < 10
     assert result["stderr"] > 0 and result["nfe"] >= 7
+
+
+@pytest.mark.parametrize(
+    ("task", "tolerance", "expected"),
+    [
+        ("sample", None, "fp16"),
+        ("sample", 1e-5, "fp16"),
+        ("sample", 1e-6, "fp32"),
+        ("likelihood", 1e-4, "fp16"),
+        ("likelihood", 1e-5, "fp32"),
+    ],
+)
+def test_a_gpu_uses_fp16_only_where_it_costs_no_steps(task, tolerance, expected):
+    assert choose_precision("auto", tolerance, torch.device("cuda"), task) == expected
 
 
 def test_sweep_of_two_runs_with_one_name(command, make_model, tmp_path):

@@ -132,3 +132,12 @@ def test_an_evaluation_of_the_unet_counts_at_most_2_1_forward_passes():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(FmengineError, match=message):
         log_likelihood(lambda x, t: x, noise(2, 2), **options)
+
+
+def test_a_wide_sample_costs_what_one_of_its_elements_would():
+    def field(x, t):
+        return x * (30 * t[:, None]).cos()
+
+    narrow, wide = (log_likelihood(field, torch.full((1, width), 0.5, dtype=torch.float64)) for width in (1, 1000))
+    assert wide.nfe == narrow.nfe
+    assert wide.log_prob.item() == pytest.approx(1000 * narrow.log_prob.item())
