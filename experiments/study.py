@@ -18,6 +18,7 @@ from fmengine.evaluation.scores import describe, score_model
 from fmengine.ranks import Ranks
 
 IMAGE_STEPS = 800
+POINTS = ("model.channels=256", "train.steps=4000", "train.learning_rate=0.005")
 BPD_IMAGES = 48
 SCORED_SAMPLES = 384
 TOLERANCE = 1e-4
@@ -100,7 +101,7 @@ class Study:
         return study
 
     def points(self, *settings: str) -> Run:
-        return Run(self._train("checkerboard", settings, ["train.steps=2000"]), None)
+        return Run(self._train("checkerboard", settings, POINTS), None)
 
     def images(self, preset: str, *settings: str) -> Run:
         steps = IMAGE_STEPS // 2 if preset.endswith("-fast") else IMAGE_STEPS
