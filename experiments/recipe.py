@@ -3,6 +3,7 @@
 from study import Study, print_table
 
 LEARNING_RATES = (2.5e-3, 5e-3, 1e-2)
+CLOSE_CALL_SAMPLES = 1536
 QUALITY = ["bpd", "Feature distance", "NFE"]
 
 
@@ -14,19 +15,28 @@ def fast_against_paper(study: Study) -> None:
     for name, recipe in {"paper": ["tiny", f"train.learning_rate={best}"], "fast": ["tiny-fast"]}.items():
         for seed in (0, 1):
             run = study.images(*recipe, f"seed={seed}")
-            rows.append([name, str(seed), f"{run.rows[-1]['step']:.0f}", f"{run.held_out_loss:.4f}", *run.quality()])
+            rows.append(
+                [
+                    name,
+                    str(seed),
+                    f"{run.rows[-1]['step']:.0f}",
+                    f"{run.held_out_loss:.4f}",
+                    *run.quality(CLOSE_CALL_SAMPLES),
+                ]
+            )
     print_table(["Recipe", "Seed", "Steps", "Held-out loss", *QUALITY], rows)
 
 
 def open_questions(study: Study) -> None:
-    logit_normal = "flow.time_distribution=logit-normal"
+    uniform, logit_normal = "flow.time_distribution=uniform", ["flow.logit_mean=0", "flow.logit_std=1"]
     variants = {
-        "OT, uniform t": [],
-        "VP, uniform t": ["flow.method=fm-diffusion"],
-        "OT, logit-normal t": [logit_normal],
-        "VP, logit-normal t": ["flow.method=fm-diffusion", logit_normal],
-        "OT, σ_min = 0": ["flow.sigma_min=0"],
-        "OT, σ_min = 0.02": ["flow.sigma_min=0.02"],
+        "OT, the recipe's t": [],
+        "OT, uniform t": [uniform],
+        "VP, uniform t": ["flow.method=fm-diffusion", uniform],
+        "OT, standard logit-normal t": logit_normal,
+        "VP, standard logit-normal t": ["flow.method=fm-diffusion", *logit_normal],
+        "OT, uniform t, σ_min = 0": ["flow.sigma_min=0", uniform],
+        "OT, uniform t, σ_min = 0.02": ["flow.sigma_min=0.02", uniform],
     }
     runs = {name: study.images("tiny-fast", *settings) for name, settings in variants.items()}
     print_table(

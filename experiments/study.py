@@ -57,17 +57,17 @@ class Run:
 
         return self._once("nfe", measure)
 
-    def feature_distance(self) -> float:
+    def feature_distance(self, samples: int) -> float:
         def measure() -> float:
             assert self.held_out
             features = load_features("dinov2-small", Ranks().device)
             target = describe(open_dataset(self.held_out, 16), features)
-            return score_model(self.sampler(), Solver.choose(nfe=20), SCORED_SAMPLES, features, target)[features.metric]
+            return score_model(self.sampler(), Solver.choose(nfe=20), samples, features, target)[features.metric]
 
-        return self._once("feature_distance", measure)
+        return self._once(f"feature_distance_{samples}", measure)
 
-    def quality(self) -> list[str]:
-        return [f"{self.bpd():.3f}", f"{self.feature_distance():.0f}", f"{self.nfe():.0f}"]
+    def quality(self, samples: int = SCORED_SAMPLES) -> list[str]:
+        return [f"{self.bpd():.3f}", f"{self.feature_distance(samples):.0f}", f"{self.nfe():.0f}"]
 
     def share_on_board(self) -> float:
         def measure() -> float:
