@@ -10,7 +10,7 @@ from fmengine.errors import FmengineError
 def likelihood(
     run: options.Run,
     data: Annotated[str | None, Option(help="The images to score. The checkerboard brings its own points.")] = None,
-    n: Annotated[int | None, Option(min=1, help="Score a random subset of this size.")] = None,
+    n: Annotated[int | None, Option(*options.COUNT_FLAGS, min=1, help="Score a random subset of this size.")] = None,
     k: Annotated[int, Option(min=1, help="Dequantisation draws an image.")] = 1,
     trace: Annotated[Literal["hutchinson", "exact"] | None, Option(help="By default exact for points only.")] = None,
     probes: Annotated[int, Option(min=1, help="Hutchinson probes a solve.")] = 1,

@@ -9,6 +9,9 @@ from typer import Argument, Option
 
 from fmengine.errors import FmengineError
 
+# torchrun and deepspeed take --n for an abbreviation of their own options, wherever it stands.
+COUNT_FLAGS = ("--n", "-n")
+
 Run = Annotated[str, Argument(help="A run folder, a checkpoint, an export or a Hugging Face id.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a config key; repeatable.")]
 Seed = Annotated[int, Option(min=0)]

@@ -10,7 +10,9 @@ from fmengine.errors import FmengineError
 def sample(
     run: options.Run,
     out: Annotated[Path, Option(help="X.png for a grid, X.npz, or a folder of PNGs.")],
-    n: Annotated[int | None, Option(min=1, help="64 by default, or every image to enlarge.")] = None,
+    n: Annotated[
+        int | None, Option(*options.COUNT_FLAGS, min=1, help="64 by default, or every image to enlarge.")
+    ] = None,
     solver: Annotated[
         str | None, Option(help="dopri5 by default. With --nfe, the model's fitted solver or multistep.")
     ] = None,

@@ -10,7 +10,7 @@ from fmengine.files import refuse_existing
 def sweep(
     runs: Annotated[list[str], Argument(help="Run folders or exports.")],
     out: Annotated[Path, Option(help="The folder for sweep.json and the pictures.")],
-    n: Annotated[int, Option(min=1, help="Samples that the error is measured on.")] = 256,
+    n: Annotated[int, Option(*options.COUNT_FLAGS, min=1, help="Samples that the error is measured on.")] = 256,
     solver: Annotated[
         list[str] | None, Option(help="Repeatable; euler, midpoint, rk4, multistep and dopri5 by default.")
     ] = None,

@@ -180,7 +180,7 @@ def test_the_model_cards_example_runs(command, make_model, tmp_path, settings):
 
 def test_two_ranks_give_one_ranks_results(command, model, images, tmp_path):
     def commands(out):
-        sample = ["sample", model, "--n", 7, "--nfe", 4, "--out", out / "x.npz"]
+        sample = ["sample", model, "-n", 7, "--nfe", 4, "--out", out / "x.npz"]
         likelihood = ["likelihood", model, "--data", images, "--k", 4, "--tol", 0.01, "--json"]
         sweep = [
             "sweep",
