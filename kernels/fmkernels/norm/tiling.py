@@ -94,6 +94,8 @@ def plan(tiling: Tiling, height: int, width: int, channels: int, x_channels: int
         "ALIGN": 1 if (channels | x_channels | slab) % VECTOR else VECTOR,
         "num_warps": tiling.warps,
     }
+    if (tiling.rows, tiling.lanes, tiling.warps) == (256, 32, 8):
+        constants["maxnreg"] = 255  # left alone, Triton 3.6's ptxas spills in float32 with registers to spare
     sizes = (pixels, width, channels, x_channels, group_width, slab, splits)
     return Plan(-(-channels // slab) * splits, splits, sizes, constants)
 
