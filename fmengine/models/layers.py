@@ -124,14 +124,16 @@ class UpConv(Convolution):
 
 
 class Stem(Convolution):
-    """The first convolution, of float images in any layout, taken side by side."""
+    """The first convolution, of float images in any layout and with any channels, taken side by side."""
 
     def forward(self, *images: Tensor) -> Sum:
         weight = F.pad(self.weight, (0, _padding(self.weight.shape[3], self.weight)))
-        batch, channels, height, width = images[0].shape
+        batch, _, height, width = images[0].shape
         packed = weight.new_zeros(batch, height, width, weight.shape[3])
-        for index, image in enumerate(images):
-            packed[..., index * channels : (index + 1) * channels] = image.permute(0, 2, 3, 1)
+        start = 0
+        for image in images:
+            packed[..., start : start + image.shape[1]] = image.permute(0, 2, 3, 1)
+            start += image.shape[1]
         return self.with_bias(F.conv2d(packed.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1))
 
 
