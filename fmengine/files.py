@@ -1,5 +1,6 @@
-"""Where caches live, and how a file appears whole or not at all."""
+"""Where caches live, and how a file appears whole or not at all, and who may write a folder."""
 
+import fcntl
 import os
 import shutil
 import uuid
@@ -40,3 +41,17 @@ def replacing(path: Path) -> Iterator[Path]:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, busy_message: str) -> Iterator[None]:
+    """Make the folder if need be, and be its only writer. The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FmengineError(busy_message) from None
+        except OSError as error:
+            raise FmengineError(f"Cannot lock {folder}: {error.strerror}. Use a file system with flock.") from None
+        yield

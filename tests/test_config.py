@@ -54,7 +54,7 @@ def test_at_another_image_size_attention_keeps_its_sizes_or_else_its_levels(sour
         ("seed.x=1", "seed"),
         ("train.learning_rate=NaN", "train.learning_rate"),
         ("precision=fp16", "precision='fp16'"),
-        ("data.image_size=18", "data.image_size must be a multiple of 4"),
+        ("data.image_size=3", "data.image_size is too small"),
         ("model.attention_sizes=[5]", "model.attention_sizes has 5"),
         ("model.channels=40", "model.groups"),
         ("model.low_resolution_size=16", "model.low_resolution_size"),

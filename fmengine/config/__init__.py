@@ -1,9 +1,24 @@
 """The typed description of a run, and how it is read."""
 
-from fmengine.config.reading import load_config, parse_config, presets
-from fmengine.config.schema import Config, DataConfig, EvalConfig, FlowConfig, Method, ModelConfig, TrainConfig
+from fmengine.config.reading import changed, load_config, load_recipe, migrated, parse_config, presets
+from fmengine.config.schema import (
+    DATA_PATHS,
+    FORMAT_VERSION,
+    ConditionData,
+    Config,
+    DataConfig,
+    EvalConfig,
+    FlowConfig,
+    Method,
+    ModelConfig,
+    TrainConfig,
+    Units,
+)
 
 __all__ = [
+    "DATA_PATHS",
+    "FORMAT_VERSION",
+    "ConditionData",
     "Config",
     "DataConfig",
     "EvalConfig",
@@ -11,7 +26,11 @@ __all__ = [
     "Method",
     "ModelConfig",
     "TrainConfig",
+    "Units",
+    "changed",
     "load_config",
+    "load_recipe",
+    "migrated",
     "parse_config",
     "presets",
 ]

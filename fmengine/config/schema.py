@@ -1,6 +1,9 @@
 """The typed description of a run. Every value is checked when it is built, before any work."""
 
 import difflib
+import json
+import os
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,15 +12,35 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
+    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
+FORMAT_VERSION = 2
+DATA_PATHS = ("path", "held_out_path", "condition_path", "held_out_condition_path")
+# Limits far above real use: past them a value is a slip, and would end in a failed allocation.
+MOST_SIDE = 16_384
+MOST_NFE = 100_000
+MOST_SAMPLES = 100_000_000
+MOST_BATCH = 1_000_000
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=1, le=MOST_SIDE)]
+Width = Annotated[int, Field(ge=1, le=65_536)]
+Steps = Annotated[int, Field(ge=1, le=10**10)]
+BatchSize = Annotated[int, Field(ge=1, le=MOST_BATCH)]
+SampleCount = Annotated[int, Field(ge=0, le=MOST_SAMPLES)]
 Method = Literal["fm-ot", "fm-diffusion", "score-matching", "scoreflow", "ddpm", "fm-ve", "fm-custom"]
+
+
+def _as_path(value: Any) -> str | None:
+    """Not pydantic's str, which refuses a file name that is not UTF-8."""
+    if not isinstance(value, str | os.PathLike | None):
+        raise PydanticCustomError("path", "this key takes a path")
+    return None if value is None else os.path.expanduser(value)
 
 
 class Section(BaseModel):
@@ -31,44 +54,99 @@ class Section(BaseModel):
         return value
 
 
+class Units(Section):
+    """How float or deep data was stored, and what brings each channel or column to zero mean and unit spread."""
+
+    dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
+    axes: Literal["HWC", "CHW", "HW", "D"]
+    mean: tuple[float, ...]
+    std: tuple[PositiveFloat, ...]
+
+
+class ConditionData(Section):
+    shape: tuple[Width] | tuple[Width, Side, Side]
+    units: Units | None = None
+    """None for 8-bit pixels."""
+
+
 class DataConfig(Section):
-    kind: Literal["images", "checkerboard"] = "images"
-    """Images from `path`, or the paper's 2-D example."""
+    kind: Literal["images", "fields", "table", "checkerboard"] = "images"
+    """8-bit images, float or deep ones, [N, D] rows, or the paper's 2-D example. The data decides unless it is set."""
     path: str | None = None
-    """An image folder, a .npy or .npz file, or the output of `fmengine prepare`."""
+    """The training data."""
     held_out_path: str | None = None
-    """Images never trained on, for the held-out loss."""
-    image_size: PositiveInt = 32
-    """Side in pixels, after the centre crop and resize."""
-    channels: Annotated[int, Field(ge=1, le=3)] = 3
-    """3 for RGB, 1 for greyscale."""
+    """Data never trained on, for the held-out loss."""
+    condition_path: str | None = None
+    """A vector or an image for each sample of `path`, matched by file name or by row."""
+    held_out_condition_path: str | None = None
+    """The same for `held_out_path`."""
+    image_size: Side | tuple[Side, Side] = 32
+    """N or HxW in pixels, after the centre crop and resize."""
+    channels: Width = 3
+    """3 for RGB, 1 for greyscale; a field's channels, or a table's columns."""
+    axes: Literal["HWC", "CHW", "HW"] | None = None
+    """The order of a sample's axes in an array, where its shape leaves that unclear."""
+    colour_profiles: Literal["convert", "ignore"] = "convert"
+    """Convert images with a colour profile to sRGB, or take their numbers as they are."""
     flip: bool = True
-    """Mirror half of the training images."""
+    """Mirror half of the training images. Fields are mirrored only if this is set by name."""
+    classes: dict[str, NonNegativeInt] = {}
+    """Measured: the label of each class that was trained, by name."""
+    units: Units | None = None
+    """Measured: a field's or table's dtype, axis order, means and spreads."""
+    condition: ConditionData | None = None
+    """Measured: the shape and units of `condition_path`'s samples."""
+
+    _paths = field_validator(*DATA_PATHS, mode="plain")(_as_path)
+
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _one_spelling(cls, size: Any) -> Any:
+        sides = size.lower().replace("×", "x").split("x") if isinstance(size, str) else size
+        if isinstance(sides, list | tuple) and len(sides) == 2:
+            return sides[0] if sides[0] == sides[1] else sides
+        return size
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
 
 class ModelConfig(Section):
     kind: Literal["unet", "mlp", "own"] = "unet"
-    """ADM's U-Net, an MLP for 2-D points, or a module that you pass in from Python."""
-    channels: PositiveInt = 128
+    """ADM's U-Net, an MLP for points and tables, or a module of your own."""
+    channels: Width = 128
     """Width of the U-Net's first level, or of the MLP."""
-    multipliers: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 2, 2)
+    multipliers: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Field(min_length=1, max_length=14)] = (
+        1,
+        2,
+        2,
+        2,
+    )
     """Width of each level, in units of `channels`."""
-    blocks: PositiveInt = 2
+    blocks: Annotated[int, Field(ge=1, le=1000)] = 2
     """Residual blocks a level, or the MLP's hidden layers."""
-    attention_sizes: tuple[PositiveInt, ...] = (16,)
-    """Feature-map sides, in pixels, that get attention. The middle block always has it."""
+    attention_sizes: tuple[Side, ...] = (16,)
+    """Feature maps that get attention, by their shorter side in pixels. The middle block always has it."""
     head_channels: Annotated[int, Field(ge=8, le=128)] = 64
     """Channels of one attention head."""
-    groups: PositiveInt = 32
+    groups: Width = 32
     """Groups of each GroupNorm."""
-    time_scale: PositiveFloat = 1000.0
-    """t is multiplied by this before its sinusoid."""
-    num_classes: PositiveInt | None = None
-    """Condition on labels from 0 to num_classes − 1."""
-    low_resolution_size: PositiveInt | None = None
-    """Condition on the image shrunk to this side: super-resolution."""
+    time_scale: PositiveFloat = 10.0
+    """t is multiplied by this before its sinusoid. Large values make sampling dearer."""
+    dropout: Fraction = 0.0
+    """Share of hidden activations dropped in training."""
+    num_classes: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """Condition on the data's classes, of which there may be this many."""
+    low_resolution_size: Side | None = None
+    """Condition on the image shrunk to this shorter side: super-resolution."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
+
+    def level_sides(self, sides: tuple[int, int]) -> list[int]:
+        """The shorter side at each of the U-Net's levels. An image is padded until it halves often enough."""
+        last = len(self.multipliers) - 1
+        return [-(-min(sides) // 2**last) * 2 ** (last - level) for level in range(last + 1)]
 
 
 class FlowConfig(Section):
@@ -78,10 +156,12 @@ class FlowConfig(Section):
     """Noise left at the data end of the OT path."""
     ve_sigma_range: tuple[PositiveFloat, PositiveFloat] = (0.01, 50.0)
     """Smallest and largest noise of the VE path."""
-    mu: str | None = None
+    mu: Annotated[str, Field(max_length=1000)] | None = None
     """For `fm-custom`: the factor on x1, as a formula in t."""
-    sigma: str | None = None
+    sigma: Annotated[str, Field(max_length=1000)] | None = None
     """For `fm-custom`: the factor on the noise, as a formula in t."""
+    coupling: Literal["independent", "ot"] = "independent"
+    """`ot` pairs each batch's noise with its data by optimal transport, which straightens the flow."""
     time_distribution: Literal["uniform", "logit-normal"] = "uniform"
     """How t is drawn in training."""
     stratified_time: bool = False
@@ -101,18 +181,18 @@ class FlowConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 100_000
+    steps: Steps = 100_000
     """Optimiser steps in the whole run."""
-    batch_size: PositiveInt = 256
+    batch_size: BatchSize = 256
     """Images a step, over all devices."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: BatchSize | None = None
     """Most images a device holds at once; by default as many as fit."""
     learning_rate: PositiveFloat = 1e-4
     """The schedule's peak."""
     schedule: Literal["polynomial", "constant"] = "polynomial"
     """After the warm-up, fall linearly to 1e-8 at the last step, or stay at the peak."""
     warmup_steps: NonNegativeInt = 0
-    """Steps of linear rise from 1e-8 to the peak."""
+    """Steps of linear rise from 1e-8 to the peak. A preset's shrinks with a run that would end inside it."""
     decay_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The polynomial schedule holds the peak until this last share of the steps."""
     optimizer: Literal["adam", "apex-adam", "muon"] = "adam"
@@ -123,47 +203,60 @@ class TrainConfig(Section):
     """Muon's Nesterov momentum."""
     adam_beta2: Fraction = 0.999
     """Decay of Adam's second moment."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """Decoupled decay of the weight matrices, as in AdamW."""
     max_gradient_norm: PositiveFloat | None = None
     """Clip the gradient to this norm; by default there is no clipping."""
     ema_decay: Fraction = 0.9999
     """Decay, once warmed up, of the weights' moving average, which is what gets sampled."""
     label_dropout: Fraction = 0.1
-    """Share of samples trained without their label, when `model.num_classes` is set."""
+    """Share of samples trained without their class, vector or paired image, so that the model can be guided."""
     init_from: str | None = None
     """Fine-tune: start from the EMA weights of this run, checkpoint or export."""
-    max_skipped_steps: PositiveInt = 10
+    max_skipped_steps: Steps = 10
     """Stop after this many steps in a row with a non-finite loss or gradient."""
-    checkpoint_every: PositiveInt = 5000
+    checkpoint_every: Steps = 5000
     """Steps between checkpoints."""
     keep_checkpoints: Annotated[int, Field(ge=2)] = 3
     """How many of the newest checkpoints are kept."""
-    milestones: tuple[PositiveInt, ...] = ()
+    milestones: tuple[Steps, ...] = ()
     """Steps that get a checkpoint which is never removed."""
-    log_every: PositiveInt = 100
+    log_every: Steps = 100
     """Steps between lines of metrics.jsonl."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+
+    _paths = field_validator("init_from", mode="plain")(_as_path)
 
 
 class EvalConfig(Section):
-    every: PositiveInt = 5000
+    every: Steps = 5000
     """Steps between evaluations; there is also one at the end."""
-    held_out_images: NonNegativeInt = 1024
+    held_out_images: SampleCount = 1024
     """Images in the held-out loss; 0 turns it off. Unless set, a CPU takes no more than 2 TFLOP's worth."""
-    grid_images: NonNegativeInt = 64
+    grid_images: Annotated[int, Field(ge=0, le=100_000)] = 64
     """Images in the sample grid, likewise."""
-    sample_nfe: PositiveInt = 20
+    sample_nfe: Annotated[int, Field(ge=1, le=MOST_NFE)] = 20
     """Evaluations a sample, for grids and scores."""
-    nfe_images: NonNegativeInt = 0
+    nfe_images: SampleCount = 0
     """Log dopri5's mean NFE over this many samples (the paper's Fig. 10); 0 turns it off."""
-    score_images: NonNegativeInt = 0
+    score_images: SampleCount = 0
     """Log the Fréchet distance of this many samples to the training set (Fig. 5); 0 turns it off."""
     score_features: str = "inception"
     """The feature network of that distance, as for `fmengine score --features`."""
 
 
+@dataclass(frozen=True)
+class Suggestions:
+    """The values that a preset or recipe gave, by dotted key. They are no part of what a config describes."""
+
+    values: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
 class Config(Section):
     output_dir: str = "runs/default"
     """The run folder."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     """Decides the initial weights, the data order and all noise."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on a CPU."""
@@ -178,22 +271,44 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     deepspeed: dict[str, Any] = {}
     """Merged over our DeepSpeed settings."""
+    begun_in_format: Literal[1, 2] = 2
+    """Measured: a run begun by version 1 keeps that version's class numbers, pixels and order of t."""
+    _suggested: Suggestions = PrivateAttr(default_factory=Suggestions)
+
+    @field_validator("output_dir", mode="plain")
+    @classmethod
+    def _folder(cls, value: Any) -> str | None:
+        return _as_path(value or 0)
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
         if self.data.kind == "checkerboard":
             return (2,)
-        return (self.data.channels, self.data.image_size, self.data.image_size)
+        return (self.data.channels,) if self.data.kind == "table" else (self.data.channels, *self.data.sides)
+
+    def value(self, key: str) -> Any:
+        section, _, name = key.rpartition(".")
+        return getattr(getattr(self, section) if section else self, name)
+
+    def states(self, key: str) -> bool:
+        """Whether the user chose this value, rather than a default, a preset or a recipe."""
+        section, _, name = key.rpartition(".")
+        is_set = name in (getattr(self, section) if section else self).model_fields_set
+        return is_set and self._suggested.values.get(key, ...) != self.value(key)
+
+    def to_json(self) -> str:
+        """Escaped to ASCII, which also carries paths that are not UTF-8."""
+        return json.dumps(self.model_dump(), indent=2)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_deepspeed(self.deepspeed)
-        if self.model.kind != "own" and (self.model.kind == "mlp") != (self.data.kind == "checkerboard"):
-            raise ValueError("model.kind=mlp and data.kind=checkerboard go together")
-        if self.data.channels == 2:
-            raise ValueError("data.channels must be 1 or 3")
+        if self.model.kind != "own" and (self.model.kind == "mlp") != (len(self.sample_shape) == 1):
+            raise ValueError("model.kind=mlp goes with data.kind=table or checkerboard, and they with it")
+        if self.data.kind == "images" and self.data.channels not in (1, 3):
+            raise ValueError("data.channels must be 1 or 3 for 8-bit images; data.kind=fields takes any number")
         if self.model.kind == "unet":
-            _check_unet(self.model, self.data.image_size)
+            _check_unet(self.model, self.data.sides)
         _check_condition(self.model, self.data)
         return self
 
@@ -210,6 +325,7 @@ _DEEPSPEED_CURES = {
     "bf16": "precision",
     "fp16": "precision",
     "torch_autocast": "precision",
+    "amp": "precision",
 }
 
 
@@ -231,26 +347,32 @@ def _check_deepspeed(settings: dict[str, Any]) -> None:
             raise ValueError(f"deepspeed.zero_optimization.{key}.device must be cpu: checkpoints read from memory")
 
 
-def _check_unet(model: ModelConfig, image_size: int) -> None:
-    levels = len(model.multipliers)
-    if image_size % 2 ** (levels - 1):
-        raise ValueError(f"data.image_size must be a multiple of {2 ** (levels - 1)} for {levels} model.multipliers")
+def _check_unet(model: ModelConfig, sides: tuple[int, int]) -> None:
+    if 2 ** (len(model.multipliers) - 1) > min(sides):
+        raise ValueError(f"data.image_size is too small to halve for {len(model.multipliers)} model.multipliers")
     if model.channels % model.groups or model.channels % 2:
         raise ValueError(f"model.channels must be even and a multiple of model.groups ({model.groups})")
-    widths = {image_size >> level: model.channels * factor for level, factor in enumerate(model.multipliers)}
+    levels = model.level_sides(sides)
+    widths = {side: model.channels * factor for side, factor in zip(levels, model.multipliers, strict=True)}
     for size in (*model.attention_sizes, min(widths)):
         if size not in widths:
-            raise ValueError(
-                f"model.attention_sizes has {size}, but at this data.image_size the levels are {[*widths]}"
-            )
+            raise ValueError(f"model.attention_sizes has {size}, but at this data.image_size the levels are {levels}")
         if widths[size] % model.head_channels:
             raise ValueError(f"model.head_channels must divide {widths[size]}, the width at {size} px")
 
 
 def _check_condition(model: ModelConfig, data: DataConfig) -> None:
-    if data.kind == "checkerboard" and (model.num_classes or model.low_resolution_size):
-        raise ValueError("model.num_classes and model.low_resolution_size need data.kind=images")
-    if model.low_resolution_size and model.low_resolution_size >= data.image_size:
-        raise ValueError("model.low_resolution_size must be smaller than data.image_size")
-    if model.low_resolution_size and model.num_classes:
-        raise ValueError("set model.num_classes or model.low_resolution_size, not both")
+    keys = {
+        "model.num_classes": model.num_classes,
+        "model.low_resolution_size": model.low_resolution_size,
+        "data.condition_path": data.condition_path,
+    }
+    given = [key for key, value in keys.items() if value]
+    if len(given) > 1:
+        raise ValueError(f"set {given[0]} or {given[1]}, not both")
+    if given and data.kind == "checkerboard":
+        raise ValueError(f"{given[0]} needs data of your own; the checkerboard has no condition")
+    if model.low_resolution_size and (data.kind == "table" or model.low_resolution_size >= min(data.sides)):
+        raise ValueError("model.low_resolution_size needs images, and must be smaller than data.image_size")
+    if data.held_out_condition_path and not (data.held_out_path and data.condition_path):
+        raise ValueError("data.held_out_condition_path needs data.held_out_path and data.condition_path")

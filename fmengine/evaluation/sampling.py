@@ -99,9 +99,7 @@ class Sampler:
         self.batch_size = batch_size or default_batch_size(self.config, self.device)
         self.velocity: TrainedField | GuidedField = field
         if self.config.model.num_classes and request.guidance != 1:
-            self.velocity = GuidedField(
-                field, self.config.model.num_classes, request.guidance, request.guidance_interval
-            )
+            self.velocity = GuidedField(field, field.condition, request.guidance, request.guidance_interval)
 
     def available(self, count: int) -> int:
         """There are no more enlargements than images to enlarge."""

@@ -1,22 +1,33 @@
-"""Paths, objectives and time sampling: tensor maths with no I/O."""
+"""Paths, objectives, spaces and conditions: the tensor maths of a flow."""
 
-from fmengine.flow.field import VelocityField
-from fmengine.flow.guidance import GuidedField
-from fmengine.flow.objective import Objective, build_objective
+from fmengine.flow.conditions import Classes, Condition, condition_of
+from fmengine.flow.couplings import Draw, Draws
+from fmengine.flow.fields import DerivedField, GuidedField, VelocityField
+from fmengine.flow.objectives import Objective, build_objective
 from fmengine.flow.pairs import condition, training_pair
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
+from fmengine.flow.spaces import Pixels, Space, space_of
 
 __all__ = [
+    "Classes",
     "Coefficients",
+    "Condition",
+    "DerivedField",
+    "Draw",
+    "Draws",
     "FormulaPath",
     "GuidedField",
     "OTPath",
     "Objective",
     "Path",
+    "Pixels",
+    "Space",
     "VEPath",
     "VPPath",
     "VelocityField",
     "build_objective",
     "condition",
+    "condition_of",
+    "space_of",
     "training_pair",
 ]

@@ -2,24 +2,24 @@
 
 import ast
 import math
+import operator
+import warnings
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fmengine.errors import FmengineError
 
-Dual = tuple[Tensor, Tensor]
-"""A value and its derivative in t."""
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Dual]] = {
-    "sin": lambda x: (x.sin(), x.cos()),
-    "cos": lambda x: (x.cos(), -x.sin()),
-    "exp": lambda x: (x.exp(), x.exp()),
-    "expm1": lambda x: (x.expm1(), x.exp()),
-    "log": lambda x: (x.log(), 1 / x),
-    "sqrt": lambda x: (x.sqrt(), x.rsqrt() / 2),
-    "tanh": lambda x: (x.tanh(), 1 - x.tanh().square()),
+_FUNCTIONS = {name: getattr(torch, name) for name in ("sin", "cos", "exp", "expm1", "log", "sqrt", "tanh")}
+_OPERATORS: dict[type, Callable[[Any, Any], Tensor]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
 }
 
 
@@ -27,44 +27,39 @@ class Formula:
     def __init__(self, text: str, key: str) -> None:
         try:
             self._tree = ast.parse(text.strip(), mode="eval").body
-            self(torch.zeros(1, dtype=torch.float64, device="cpu"))
-        except (SyntaxError, ValueError, RecursionError, OverflowError) as error:
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, on its first jvp
+                self(torch.zeros(1, dtype=torch.float64, device="cpu"))
+        except (SyntaxError, ValueError, RecursionError, OverflowError, MemoryError) as error:
+            cause = "it is nested too deep" if isinstance(error, RecursionError | MemoryError) else error.args[0]
             allowed = f"numbers, t, pi, + - * / ** and {', '.join(_FUNCTIONS)}"
-            raise FmengineError(f"{key}={text!r}: {error.args[0]}. A formula may use {allowed}.") from None
+            raise FmengineError(f"{key}={text[:80]!r}: {cause}. A formula may use {allowed}.") from None
 
-    def __call__(self, t: Tensor) -> Dual:
-        return _evaluate(self._tree, t)
+    def __call__(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The value and its derivative in t."""
+        value, slope, *_ = torch.func.jvp(lambda t: _evaluate(self._tree, t) + 0 * t, (t,), (torch.ones_like(t),))
+        return value, slope
 
 
-def _evaluate(node: ast.expr, t: Tensor) -> Dual:
+def _evaluate(node: ast.expr, t: Tensor) -> Any:
+    """A constant stays a Python number: as an exponent, it then brings no log of a base of 0 or less."""
     match node:
         case ast.Name("t"):
-            return t, torch.ones_like(t)
+            return t
         case ast.Name("pi"):
-            return _evaluate(ast.Constant(math.pi), t)
+            return math.pi
         case ast.Constant(int(number) | float(number)):
-            return torch.full_like(t, float(number)), torch.zeros_like(t)
+            return float(number)
         case ast.UnaryOp(ast.USub(), operand):
-            value, slope = _evaluate(operand, t)
-            return -value, -slope
-        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow() as operator, right):
-            return _combine(operator, *_evaluate(left, t), *_evaluate(right, t))
+            return -_evaluate(operand, t)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _applied(_OPERATORS[type(sign)], _evaluate(left, t), _evaluate(right, t))
         case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
-            inner, inner_slope = _evaluate(argument, t)
-            value, slope = _FUNCTIONS[name](inner)
-            return value, slope * inner_slope
+            return _applied(_FUNCTIONS[name], _evaluate(argument, t))
     raise ValueError(f"cannot use {ast.unparse(node)}")
 
 
-def _combine(operator: ast.operator, a: Tensor, da: Tensor, b: Tensor, db: Tensor) -> Dual:
-    match operator:
-        case ast.Add():
-            return a + b, da + db
-        case ast.Sub():
-            return a - b, da - db
-        case ast.Mult():
-            return a * b, da * b + a * db
-        case ast.Div():
-            return a / b, (da - a * db / b) / b
-    # A constant exponent has no log term, which would be NaN for a base of 0 or less.
-    return a**b, b * a ** (b - 1) * da + torch.where(db == 0, 0, a**b * a.log() * db)
+def _applied(function: Callable[..., Tensor], *arguments: Any) -> Any:
+    if any(isinstance(argument, Tensor) for argument in arguments):
+        return function(*arguments)
+    with np.errstate(all="ignore"):  # 1/0 and log(−1) are then caught with the path's other faults
+        return float(getattr(np, function.__name__, function)(*map(np.float64, arguments)))

@@ -25,9 +25,13 @@ def bits_per_dim(log_prob: Tensor, dimensions: int, quantised: bool = True) -> T
     return -log_prob / (dimensions * math.log(2)) + (7 if quantised else 0)
 
 
-def resize(images: Tensor, size: int) -> Tensor:
-    """Pillow's antialiased bicubic on any device. Like Pillow it rounds after each axis, which scores can tell."""
-    planes = images.permute(0, 3, 1, 2).float()
-    for shape in ((planes.shape[2], size), (size, size)):
+def resize(images: Tensor, size: int | tuple[int, int]) -> Tensor:
+    """Pillow's antialiased bicubic on any device. Like Pillow it rounds 8-bit pixels after each axis."""
+    height, width = (size, size) if isinstance(size, int) else size
+    planes = images.permute(0, 3, 1, 2)
+    if images.dtype != torch.uint8:
+        return F.interpolate(planes, (height, width), mode="bicubic", antialias=True).permute(0, 2, 3, 1)
+    planes = planes.float()
+    for shape in ((planes.shape[2], width), (height, width)):
         planes = F.interpolate(planes, shape, mode="bicubic", antialias=True).add_(0.5).floor_().clamp_(0, 255)
     return planes.to(torch.uint8).permute(0, 2, 3, 1).contiguous()

@@ -2,8 +2,20 @@
 
 from fmengine.models.build import build_network
 from fmengine.models.mlp import MLP
+from fmengine.models.network import DTYPES, Network, Workload, network_of, stored_tensors
 from fmengine.models.preflight import check_kernels
 from fmengine.models.torchcfm_weights import load_torchcfm
 from fmengine.models.unet import UNet
 
-__all__ = ["MLP", "UNet", "build_network", "check_kernels", "load_torchcfm"]
+__all__ = [
+    "DTYPES",
+    "MLP",
+    "Network",
+    "UNet",
+    "Workload",
+    "build_network",
+    "check_kernels",
+    "load_torchcfm",
+    "network_of",
+    "stored_tensors",
+]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fmengine.config import Config
+from fmengine.flow import condition_of
 from fmengine.models.layers import Kernels
 from fmengine.models.mlp import MLP
 from fmengine.models.unet import UNet
@@ -12,9 +13,9 @@ from fmengine.models.unet import UNet
 def build_network(config: Config) -> nn.Module:
     """A float32 network on the default device, with initial weights drawn from torch's generator."""
     if config.model.kind == "mlp":
-        return MLP(config.sample_shape[0], config.model.channels, config.model.blocks)
+        return MLP(config.model, config.sample_shape[0], condition_of(config))
     kernels = Kernels(backend=config.kernels, fp8=config.precision == "fp8")
-    return UNet(config.model, config.data.channels, config.data.image_size, kernels)
+    return UNet(config.model, config.sample_shape, condition_of(config), kernels)
 
 
 def meta_network(config: Config, dtype: torch.dtype) -> nn.Module:
@@ -26,5 +27,5 @@ def meta_network(config: Config, dtype: torch.dtype) -> nn.Module:
 
 def meta_inputs(config: Config, batch: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """x, t and cond for `meta_network`."""
-    x, side = torch.empty(batch, *config.sample_shape, device="meta"), config.model.low_resolution_size
-    return x, x.new_empty(batch), x.new_empty(*x.shape[:2], side, side) if side else None
+    x = torch.empty(batch, *config.sample_shape, device="meta")
+    return x, x.new_empty(batch), condition_of(config).example(batch, "meta")

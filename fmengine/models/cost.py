@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from fmengine import rng
 from fmengine.config import Config
 from fmengine.flow import build_objective
 from fmengine.models.build import meta_inputs, meta_network
@@ -53,8 +54,8 @@ def trace_network(network: nn.Module, config: Config, step: str, batch: int = BA
     network.requires_grad_(step == "train")
 
     def train() -> None:
-        indices = torch.empty_like(t, dtype=torch.int64)
-        loss = objective.loss(network, x, cond, seed=0, step=0, indices=indices)
+        keys = rng.keys(0, "count", 0, torch.empty_like(t, dtype=torch.int64))
+        loss = objective(network, rng.normal(keys, x.shape[1:]), x, objective.draw_time(keys), cond)
         torch.autograd.grad(loss.mean(), list(network.parameters()))
 
     def sample() -> None:

@@ -1,29 +1,48 @@
-"""The network of the paper's 2-D example."""
+"""The network for points and table rows."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from fmengine.errors import FmengineError
+from fmengine.config import ModelConfig
+from fmengine.flow import Condition
 from fmengine.models.layers import sinusoid
 
 TIME_FEATURES = 32
-# A field on the plane is smooth in t: ADM's 1,000 radians would only give a solver ripples to resolve.
-TIME_SCALE = 10.0
 
 
 class MLP(nn.Module):
-    """`depth` hidden layers of `width` units, on a point and the sinusoid of its time."""
+    """`model.blocks` hidden layers of `model.channels` units, on a point, its time and its condition."""
 
-    def __init__(self, dimensions: int, width: int, depth: int) -> None:
+    bias_beside_labels = "stem.bias"
+
+    def __init__(self, model: ModelConfig, dimensions: int, condition: Condition) -> None:
         super().__init__()
+        self.model, self.condition, width = model, condition, model.channels
         self.stem = nn.Linear(dimensions + TIME_FEATURES, width)
         self.layers = nn.Sequential()
-        for outputs in [width] * (depth - 1) + [dimensions]:
+        for outputs in [width] * (model.blocks - 1) + [dimensions]:
             self.layers.extend([nn.SiLU(), nn.Linear(width, outputs)])
+        self.labels = condition.embedding(width)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.layers[-1]
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
-        if cond is not None:
-            raise FmengineError("The MLP is unconditional; call it without cond.")
-        features = torch.cat([x, sinusoid(t * TIME_SCALE, TIME_FEATURES)], dim=1)
-        out = self.layers(self.stem(features.to(next(self.parameters()).dtype)))
+        self.condition.check(x, cond)
+        features = torch.cat([x, sinusoid(t * self.model.time_scale, TIME_FEATURES)], dim=1)
+        h = self.stem(features.to(next(self.parameters()).dtype))
+        if self.labels is not None:
+            h = h + self.labels(self.condition.embedded(cond, t, h.dtype))
+        recompute = self.model.activation_checkpointing and torch.is_grad_enabled()
+        out = checkpoint(self._hidden, h, use_reentrant=False) if recompute else self._hidden(h)
         return out.to(torch.promote_types(out.dtype, torch.float32))
+
+    def _hidden(self, h: Tensor) -> Tensor:
+        for layer in self.layers:
+            h = layer(h)
+            if self.model.dropout and isinstance(layer, nn.SiLU):
+                h = F.dropout(h, self.model.dropout, self.training)
+        return h

@@ -18,12 +18,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fmengine.config import Config, parse_config
+from fmengine.config import FORMAT_VERSION, Config, migrated, parse_config
 from fmengine.errors import FmengineError
 from fmengine.files import replacing
 from fmengine.store.disk import flush_to_disk, writing
 
-FORMAT_VERSION = 1
 CONFIG = "config.json"
 MANIFEST = "manifest.json"
 
@@ -74,7 +73,7 @@ class Bundle:
             manifest = Manifest.model_validate(read_versioned(path / MANIFEST))
         except ValidationError:
             raise DamagedError(f"{path / MANIFEST} is not an fmengine manifest.") from None
-        bundle = cls(path, parse_config(_read_json(path / CONFIG)), manifest)
+        bundle = cls(path, parse_config(migrated(_read_json(path / CONFIG))), manifest)
         with ThreadPoolExecutor() as pool:
             list(pool.map(bundle._verify, manifest.sha256 if parts is None else parts))
         return bundle
@@ -113,7 +112,7 @@ def write_bundle(
     with writing(path):
         with replacing(path) as draft:
             draft.mkdir()
-            for name, text in {**(texts or {}), CONFIG: config.model_dump_json(indent=2)}.items():
+            for name, text in {**(texts or {}), CONFIG: config.to_json()}.items():
                 (draft / name).write_text(text, encoding="utf-8")
             digests = {}
             for part, tensors in parts:
@@ -141,7 +140,7 @@ def _read_json(file: Path) -> dict[str, Any]:
         values = json.loads(file.read_bytes())
     except FileNotFoundError:
         raise DamagedError(f"{file} is missing.") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         values = None
     if not isinstance(values, dict):
         raise DamagedError(f"{file} is damaged or cut short: it is not a JSON object.")

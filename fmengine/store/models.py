@@ -1,31 +1,22 @@
 """Trained models: from a run, a checkpoint or an export to a velocity field, and from a run to an export."""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from fmengine.config import Config
+from fmengine.config import DATA_PATHS, Config
 from fmengine.errors import FmengineError
-from fmengine.flow import VelocityField, build_objective
-from fmengine.models import build_network, check_kernels
+from fmengine.flow import VelocityField, build_objective, condition_of, space_of
+from fmengine.models import DTYPES, Network, network_of, stored_tensors
+from fmengine.precision import full_float32
 from fmengine.store.bundle import MANIFEST, Bundle, Tensors, write_bundle
 from fmengine.store.hub import locate
 from fmengine.store.run_folder import RunFolder
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
-
-
-def stored_tensors(network: nn.Module) -> Tensors:
-    """The parameters and persistent buffers themselves, a tied one under its first name only."""
-    persistent = network.state_dict(keep_vars=True)
-    return {
-        name: tensor for name, tensor in (*network.named_parameters(), *network.named_buffers()) if name in persistent
-    }
 
 
 @dataclass(frozen=True)
@@ -55,24 +46,24 @@ class StoredModel:
 class TrainedField(VelocityField):
     """A velocity field that knows how it was trained, for how many steps, and where it is kept."""
 
-    def __init__(self, network: nn.Module, model: StoredModel) -> None:
+    def __init__(self, network: nn.Module, model: StoredModel, precision: str = "fp32") -> None:
         super().__init__(network, build_objective(model.config.flow))
-        self.config = model.config
-        self.step = model.step
-        self.folder = model.folder
+        self.config, self.step, self.folder, self.precision = model.config, model.step, model.folder, precision
+        self.space, self.condition = space_of(model.config), condition_of(model.config)
 
+    @property
+    def class_names(self) -> list[str]:
+        """The trained classes in the order of their labels, which `condition.classes` has by name."""
+        return sorted(self.condition.classes, key=self.condition.classes.__getitem__)
 
-class _Autocast(nn.Module):
-    """A user's network cannot be expected to cast its inputs, or to survive 16-bit norms and buffers."""
+    def scope(self) -> AbstractContextManager[None]:
+        return full_float32()
 
-    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.network = network
-        self.dtype = dtype
-
-    def forward(self, x: Tensor, *rest: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, self.dtype, cache_enabled=False):  # its cache breaks CUDA graphs
-            return self.network(x, *rest)
+    def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
+        if not x.is_cuda or torch.compiler.is_compiling():
+            return super().forward(x, t, cond)
+        with self.scope():
+            return super().forward(x, t, cond)
 
 
 def read_model(path: str | Path, ema: bool = True) -> StoredModel:
@@ -90,39 +81,26 @@ def read_model(path: str | Path, ema: bool = True) -> StoredModel:
 
 
 def build_field(
-    model: StoredModel, device: torch.device, precision: str = "fp32", network: nn.Module | None = None
+    model: StoredModel,
+    device: torch.device,
+    precision: str = "fp32",
+    network: nn.Module | None = None,
+    kernels: str = "auto",
 ) -> TrainedField:
     """Frozen, and sharing no memory with `model` or `network`."""
+    runner = _runner(model, precision, network, kernels)
+    model.check_fits(runner.skeleton())
+    field = TrainedField(runner.frozen(model.weights, device, DTYPES[precision]), model, precision)
+    field.capturable, field.kernels = runner.capturable, runner.config.kernels
+    return field.requires_grad_(False).eval()
+
+
+def _runner(model: StoredModel, precision: str, network: nn.Module | None, kernels: str) -> Network:
     if precision not in DTYPES:
         raise FmengineError(f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
-    if network is None:
-        network = _our_network(model, device, precision)
-    else:
-        network = copy.deepcopy(network).to(device)
-        model.copy_into(network)
-        if precision != "fp32":
-            network = _Autocast(network, DTYPES[precision])
-    return TrainedField(network, model).requires_grad_(False).eval()
-
-
-def _our_network(model: StoredModel, device: torch.device, precision: str) -> nn.Module:
-    if model.config.model.kind == "own":
-        raise FmengineError(
-            f"{model.folder} holds the weights of a user's own network, and stores no code. "
-            "Open it in Python with fmengine.load(path, network=YourModule())."
-        )
-    with torch.device("meta"):
-        network = build_network(_as_run(model.config, precision))
-    model.check_fits(network)
-    weights = {name: tensor.to(device, DTYPES[precision], copy=True) for name, tensor in model.weights.items()}
-    network.load_state_dict(weights, assign=True)
-    return network
-
-
-def _as_run(config: Config, precision: str) -> Config:
-    """How the network was run in training binds nobody who loads it: Triton may not run here, and FP8 is opt-in."""
-    kernels = "reference" if config.kernels == "reference" else "auto"
-    return config.model_copy(update={"kernels": kernels, "precision": "fp8" if precision == "fp8" else "auto"})
+    if kernels not in ("auto", "reference"):
+        raise FmengineError(f"kernels must be auto or reference, not {kernels!r}.")
+    return network_of(model.config, network).for_inference(precision, kernels)
 
 
 def load(
@@ -138,16 +116,11 @@ def load(
     For a run of your own network, pass a module like it; the weights go into a copy. Triton kernels are first checked
     against their references, which `kernels="reference"` runs instead.
     """
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if kernels not in ("auto", "reference"):
-        raise FmengineError(f"kernels must be auto or reference, not {kernels!r}.")
-    model = read_model(path, ema)
-    if kernels == "reference":
-        model = replace(model, config=model.config.model_copy(update={"kernels": kernels}))
-    field = build_field(model, torch.device(device), precision, network)
-    if network is None:
-        check_kernels(_as_run(model.config, precision), device, DTYPES[precision])
+    best = "cuda" if torch.cuda.is_available() else "cpu"
+    model, device = read_model(path, ema), torch.device(best if device is None else device)
+    field = build_field(model, device, precision, network, kernels)
+    with full_float32():
+        _runner(model, precision, network, kernels).check(device, DTYPES[precision])
     return field
 
 
@@ -165,8 +138,8 @@ def without_local_details(config: Config) -> Config:
     return config.model_copy(
         update={
             "output_dir": Config().output_dir,
-            "data": config.data.model_copy(update={"path": None, "held_out_path": None}),
-            "train": config.train.model_copy(update={"init_from": None}),
+            "data": config.data.model_copy(update=dict.fromkeys(DATA_PATHS)),
+            "train": config.train.model_copy(update={"init_from": None, "wandb_project": None}),
             "eval": config.eval.model_copy(update={"score_features": Config().eval.score_features}),
             "deepspeed": {},
         }

@@ -6,7 +6,7 @@ from scipy import stats
 
 from fmengine import FmengineError, rng
 from fmengine.config import FlowConfig
-from fmengine.flow import FormulaPath, GuidedField, Objective, OTPath, VelocityField, build_objective
+from fmengine.flow import Classes, FormulaPath, GuidedField, Objective, OTPath, VelocityField, build_objective
 from fmengine.flow.formula import Formula
 from fmengine.flow.pixels import dequantise, quantise, resize
 
@@ -111,7 +111,7 @@ def test_guidance_is_one_pass_and_keeps_to_its_interval():
         batches.append(len(x))
         return x + labels[:, None]
 
-    guided = GuidedField(VelocityField(network, Objective(OTPath())), num_classes=10, scale=3.0, interval=(0.2, 0.6))
+    guided = GuidedField(VelocityField(network, Objective(OTPath())), Classes(10, {}), scale=3.0, interval=(0.2, 0.6))
     v = guided(torch.zeros(3, 1), torch.tensor([0.1, 0.4, 0.9]), torch.tensor([1, 2, 3]))
     assert v.flatten().tolist() == [1, 10 + 3 * (2 - 10), 3]
     assert batches == [6]

@@ -5,7 +5,7 @@ from scipy.integrate import quad
 from fmengine import rng
 from fmengine.config import FlowConfig
 from fmengine.flow import Coefficients, FormulaPath, Objective, OTPath, VelocityField, VEPath, VPPath, build_objective
-from fmengine.flow.predictions import target
+from fmengine.flow.objectives import target
 from oracles import Mixture
 
 PATHS = {

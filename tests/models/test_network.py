@@ -173,11 +173,10 @@ def test_the_mlp_has_five_hidden_layers_of_512_and_depends_on_time():
     ("override", "x", "t", "cond", "message"),
     [
         ("seed=0", (2, 1, 4, 4), (2,), None, r"x must be \[N, 3"),
-        ("seed=0", (2, 3, 4, 5), (2,), None, "multiples of 2"),
         ("seed=0", (2, 3, 4, 4), (), None, "one time a sample"),
         ("seed=0", (2, 3, 4, 4), (2,), torch.zeros(2, dtype=torch.int64), "unconditional"),
         ("model.num_classes=2", (2, 3, 4, 4), (2,), torch.zeros(2), "int64 label"),
-        ("model.low_resolution_size=2", (2, 3, 4, 4), (2,), None, "enlarges images"),
+        ("model.low_resolution_size=2", (2, 3, 4, 4), (2,), None, "to enlarge"),
         ("model.low_resolution_size=2", (2, 3, 4, 4), (2,), torch.zeros(2, 3, 2, 2, dtype=torch.uint8), "floats"),
     ],
 )

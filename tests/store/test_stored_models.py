@@ -80,7 +80,7 @@ def edit_manifest(folder, **changes):
 
 
 def test_a_later_format_asks_for_an_upgrade_instead_of_falling_back(run):
-    edit_manifest(run.checkpoint(2), format_version=2)
+    edit_manifest(run.checkpoint(2), format_version=3)
     with pytest.raises(FmengineError, match="Upgrade fmengine"):
         read_model(run.path)
 
@@ -140,7 +140,7 @@ def test_only_a_name_that_cannot_be_a_local_path_goes_to_the_hub(run, tmp_path, 
 
 def test_loading_checks_the_kernels_that_will_run_unless_they_are_turned_off(run, monkeypatch):
     checked = []
-    monkeypatch.setattr("fmengine.store.models.check_kernels", lambda config, _, dtype: checked.append((config, dtype)))
+    monkeypatch.setattr("fmengine.models.network.check_kernels", lambda config, _, dtype: checked.append((config, dtype)))
     fmengine.load(run.path, "cpu", "fp16")
     fmengine.load(run.path, "cpu", kernels="reference")
     assert [(config.kernels, dtype) for config, dtype in checked] == [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +11,35 @@ from torch import Tensor
 from fmengine import rng
 from fmengine.config import FlowConfig
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
-from fmengine.flow.predictions import Prediction, target, to_velocity
 
-Network = Callable[..., Tensor]
+Predictor = Callable[..., Tensor]
+Prediction = Literal["velocity", "noise", "score", "data"]
+
+
+def target(prediction: Prediction, c: Coefficients, x0: Tensor, x1: Tensor) -> Tensor:
+    """The regression target, given both ends. For the velocity this is Eq. 15 at x_t."""
+    match prediction:
+        case "velocity":
+            return c.d_alpha * x1 + c.d_sigma * x0
+        case "noise":
+            return x0
+        case "score":
+            return -x0 / c.sigma
+        case "data":
+            return x1
+
+
+def to_velocity(prediction: Prediction, c: Coefficients, x: Tensor, output: Tensor) -> Tensor:
+    """Each target is linear in (x0, x1) given x, so the same map takes its posterior mean to the marginal field."""
+    match prediction:
+        case "velocity":
+            return output
+        case "data":
+            rate = c.d_sigma / c.sigma
+            return rate * x + (c.d_alpha - c.alpha * rate) * output
+    rate = c.d_alpha / c.alpha
+    on_noise = c.d_sigma - c.sigma * rate
+    return rate * x + (on_noise if prediction == "noise" else -c.sigma * on_noise) * output
 
 
 @dataclass(frozen=True)
@@ -24,9 +51,16 @@ class Objective:
     """Mean and standard deviation of logit(t); None draws t uniformly."""
     stratified: bool = False
 
+    def __call__(self, network: Predictor, x0: Tensor, x1: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
+        """Eq. 14 for each sample, as a mean over its elements."""
+        c = self._coefficients(t, x1)
+        output = self._predict(network, c.alpha * x1 + c.sigma * x0, t, cond, c)
+        error = (output - target(self.prediction, c, x0, x1)).square().flatten(1).mean(1)
+        return error if self.weight is None else error * self.weight(c).flatten()
+
     def loss(
         self,
-        network: Network,
+        network: Predictor,
         x1: Tensor,
         cond: Tensor | None = None,
         *,
@@ -40,12 +74,9 @@ class Objective:
         strata = (indices, batch_size) if self.stratified and batch_size and not uniform_time else None
         t = self.draw_time(rng.keys(seed, "time", step, indices), uniform_time, strata)
         x0 = rng.normal(rng.keys(seed, "noise", step, indices), x1.shape[1:])
-        c = self._coefficients(t, x1)
-        output = self._predict(network, c.alpha * x1 + c.sigma * x0, t, cond, c)
-        error = (output - target(self.prediction, c, x0, x1)).square().flatten(1).mean(1)
-        return error if self.weight is None else error * self.weight(c).flatten()
+        return self(network, x0, x1, t, cond)
 
-    def velocity(self, network: Network, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
+    def velocity(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         if self.prediction == "velocity" and self.path.prior_std == 1:
             return _call(network, x, t, cond)  # saves a dozen tiny launches an evaluation
         c = self._coefficients(t, x)
@@ -66,13 +97,13 @@ class Objective:
         exact = torch.stack(self.path(t.double()))
         return Coefficients(*exact.to(like.dtype).view(4, -1, *[1] * (like.ndim - 1)))
 
-    def _predict(self, network: Network, x: Tensor, t: Tensor, cond: Tensor | None, c: Coefficients) -> Tensor:
+    def _predict(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None, c: Coefficients) -> Tensor:
         if self.path.prior_std != 1:
             x = x / torch.hypot(c.alpha, c.sigma)  # an exploding path still shows the network unit-sized inputs
         return _call(network, x, t, cond)
 
 
-def _call(network: Network, x: Tensor, t: Tensor, cond: Tensor | None) -> Tensor:
+def _call(network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None) -> Tensor:
     output = network(x, t) if cond is None else network(x, t, cond)
     return output.to(x.dtype)
 
