@@ -1,10 +1,9 @@
 """Data sets, the order they are read in, and `prepare`."""
 
-from fmengine.data.batches import Batch, read_batches, training_batches
+from fmengine.data.batches import Batch, Prefetcher, Summary, read_batches, summarise, training_batches
 from fmengine.data.checkerboard import Checkerboard
-from fmengine.data.dataset import Dataset
-from fmengine.data.prefetch import Prefetcher
-from fmengine.data.preparing import Prepared, prepare
+from fmengine.data.dataset import Dataset, paired
+from fmengine.data.prepare import Prepared, prepare
 from fmengine.data.sources import open_dataset, open_training_set
 
 __all__ = [
@@ -13,9 +12,12 @@ __all__ = [
     "Dataset",
     "Prefetcher",
     "Prepared",
+    "Summary",
     "open_dataset",
     "open_training_set",
+    "paired",
     "prepare",
     "read_batches",
+    "summarise",
     "training_batches",
 ]

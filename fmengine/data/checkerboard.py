@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fmengine import rng
-from fmengine.data.dataset import Dataset, Reader, Samples
-from fmengine.data.prefetch import upload
+from fmengine.data.dataset import Dataset, Reader, Rows, upload
 
 _GRID = 2**20  # places across a cell: few enough that float32 cannot round a point onto the cell's edge
 
@@ -18,15 +17,15 @@ class Checkerboard(Dataset):
     """Training draws fresh points without end. Positions name fixed points that training never sees."""
 
     def __init__(self) -> None:
-        super().__init__(sample_shape=(2,))
+        super().__init__((2,), dtype=np.dtype(np.float32), axes="D")
 
     def __len__(self) -> int:
         return 65_536
 
     def reader(self, device: torch.device) -> Reader:
-        def read(positions: np.ndarray) -> Samples:
+        def read(positions: np.ndarray) -> Rows:
             points = self.draw(rng.keys(0, "held-out checkerboard", 0, torch.from_numpy(positions)))
-            return Samples(upload(points, device), np.ones(len(positions), bool))
+            return Rows(upload(points, device), np.ones(len(positions), bool))
 
         return read
 

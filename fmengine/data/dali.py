@@ -3,19 +3,52 @@
 import ctypes
 import importlib.util
 import queue
+import re
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
-from fmengine.data.jpeg import Jpeg
-from fmengine.data.resize import centre_square, fit
+from fmengine.data.decode import orientation
 from fmengine.errors import FmengineError
+from fmengine.resize import centre_crop, fit
 
 _building = threading.Lock()  # the first build imports DALI and loads its codecs
+
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # the others are stuffing and restarts within a scan
+_END = 0xD9
+# Huffman-coded frames (baseline, extended, progressive); tables, scans and comments; applications.
+_USUAL_MARKERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)])
+
+
+class Jpeg(NamedTuple):
+    data: bytes
+    width: int
+    height: int
+
+
+def plain_jpeg(data: bytes, header: Image.Image) -> Jpeg | None:
+    """The file and its size if all decoders agree on it: a whole, upright, 8-bit JPEG in grey or YCbCr."""
+    if header.format not in ("JPEG", "MPO") or header.mode not in ("L", "RGB") or orientation(header) != 1:
+        return None
+    components = bytes(component[0] for component in header.layer)  # type: ignore[attr-defined]
+    is_rgb = components == b"RGB" or header.info.get("adobe_transform", 1) != 1  # Adobe's 1 is YCbCr
+    return Jpeg(data, *header.size) if not is_rgb and _is_whole(data) else None
+
+
+def _is_whole(data: bytes) -> bool:
+    """Some decoders paint a missing or garbled part grey where others fail.
+
+    Pillow stops reading at the first scan, and no library tells what follows short of decoding it.
+    """
+    position = 2
+    while (marker := _MARKER.search(data, position)) and marker[0][1] in _USUAL_MARKERS:
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
+    return marker is not None and marker[0][1] == _END
 
 
 def is_installed() -> bool:
@@ -34,7 +67,7 @@ class DecodeFailed(Exception):
 
 
 class JpegDecoder:
-    """Decodes only the centre square of each file. Safe to call from `threads` threads at once."""
+    """Decodes only the centre crop of each file. Safe to call from `threads` threads at once."""
 
     def __init__(self, shape: tuple[int, ...], device: torch.device, threads: int) -> None:
         self._shape, self._device = shape, device
@@ -51,7 +84,7 @@ class JpegDecoder:
 
     def decode(self, jpegs: Sequence[Jpeg]) -> Tensor:
         """uint8 NHWC on the device, ready in the order of the current stream."""
-        squares = np.array([centre_square(jpeg.width, jpeg.height) for jpeg in jpegs], np.int32)
+        boxes = np.array([centre_crop(jpeg.width, jpeg.height, self._shape[1:]) for jpeg in jpegs], np.int32)
         pipeline = self._idle.get()
         try:
             pipeline = pipeline or self._build()
@@ -59,8 +92,8 @@ class JpegDecoder:
                 # This waits for DALI's own streams, in a worker thread and with the GIL released.
                 (images,) = pipeline.run(
                     encoded=[np.frombuffer(jpeg.data, np.uint8) for jpeg in jpegs],
-                    corner=np.ascontiguousarray(squares[:, :2]),
-                    extent=squares[:, 2:].repeat(2, axis=1),
+                    corner=np.ascontiguousarray(boxes[:, :2]),
+                    extent=np.ascontiguousarray(boxes[:, 2:]),
                 )
             except (RuntimeError, ValueError, IndexError) as error:
                 pipeline = None  # an error leaves it unusable

@@ -1,156 +1,309 @@
-"""A data set of image files."""
+"""Image files in a tree of folders, on disk or in an archive: one order on every machine, and their classes.
 
+Listing reads directories and never a file's own metadata. That is quick enough to do at every start, so there is
+no cache to go stale.
+"""
+
+import contextlib
+import io
+import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import posixpath
+import re
+import stat
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from itertools import compress, groupby
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fmengine.data import dali
-from fmengine.data.dataset import Dataset, Reader, Samples, spread
-from fmengine.data.decode import Unreadable, decode, is_grey, open_image, read_file
-from fmengine.data.jpeg import Jpeg, plain_jpeg
-from fmengine.data.listing import Names, canonical, classes
-from fmengine.data.prefetch import put_rows, upload
-from fmengine.data.resize import fit
-from fmengine.data.skips import record_skip
+from fmengine.data.dataset import Request, are_few, spread
+from fmengine.data.decode import SUFFIXES, UNSUPPORTED_SUFFIXES, Unreadable
+from fmengine.data.labels import (
+    NO_LABELS,
+    Labels,
+    canonical,
+    from_values,
+    named,
+    parse_split,
+    printable,
+    rival_splits,
+)
 from fmengine.errors import FmengineError
 
 log = logging.getLogger(__name__)
 
-_FILES_HASHED = 1024
-_BYTES_HASHED_EACH = 16384
-_REFUSALS_BEFORE_BLAMING_DALI = 16
+LISTED = SUFFIXES | UNSUPPORTED_SUFFIXES
+LABELS_FILE = "dataset.json"
+"""As in EDM's data sets: {"labels": [[file, label], ...]}, or null for none."""
+MARKERS = ("run.json", "sweep.json", LABELS_FILE)
+FILES_HASHED = 1024
+BYTES_HASHED_EACH = 16384
+
+_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_MADE_HERE = re.compile(rb'\s*\{\s*"made_by":\s*"fmengine"')
+_NOT_CLASS_NAMES = ("images", "image", "imgs", "img", "data")
 
 
-class FolderDataset(Dataset):
-    def __init__(self, root: Path, names: Names, image_size: int | None, channels: int | None) -> None:
-        self._root, self._names = str(root.absolute()), names
-        self._readers: dict[torch.device, Reader] = {}
-        self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
-        super().__init__((channels or 3, image_size or 0, image_size or 0), *classes(names))
-        if image_size is None:
-            own_channels, side = self._shared_shape()
-            self.sample_shape = (channels or own_channels, side, side)
+class Names:
+    """Many paths in one buffer, which takes less than half the memory of as many strings."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._buffer, self._bounds = bytearray(), array("q", [0])
+        for name in names:
+            self._buffer += name.encode(errors="surrogateescape")
+            self._bounds.append(len(self._buffer))
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._bounds) - 1
 
-    def name(self, position: int) -> str:
-        return self._names[position]
+    def __getitem__(self, position: int) -> str:
+        return self._buffer[self._bounds[position] : self._bounds[position + 1]].decode(errors="surrogateescape")
 
-    def path(self, position: int) -> str:
-        return f"{self._root}/{self._names[position]}"
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
 
-    def source_files(self) -> Iterable[str]:
-        return map(self.path, range(len(self)))
+    def ending_in(self, suffixes: tuple[str, ...]) -> list[int]:
+        """Their positions, whatever the case."""
+        if not re.search("|".join(map(re.escape, suffixes)).encode(), self._buffer, re.IGNORECASE):
+            return []
+        return [position for position, name in enumerate(self) if name.lower().endswith(suffixes)]
 
-    def reader(self, device: torch.device) -> Reader:
-        if device not in self._readers:  # a DALI pipeline is costly to build
-            self._readers[device] = _FolderReader(self, device).read
-        return self._readers[device]
 
-    def skip(self, position: int, reason: Unreadable) -> None:
-        if not os.path.isdir(self._root):
-            raise FmengineError(f"{self._root} has gone. Mount it or put it back, then run again.")
-        record_skip(self.skipped, self._names[position], str(reason), len(self))
+class ImageFiles(ABC):
+    """Encoded images that any thread can fetch by their number."""
 
-    def _content(self) -> Iterator[bytes]:
+    has_file_names = True
+
+    def __init__(self, root: Path, names: Names, labels: Labels) -> None:
+        self.root, self.names, self.labels = root.absolute(), names, labels
+        self._copying = threading.Lock()
+        self._copies: tempfile.TemporaryDirectory[str] | None = None
+
+    @abstractmethod
+    def read(self, entry: int) -> bytes: ...
+
+    @abstractmethod
+    def paths(self) -> Iterable[str]:
+        """Of the files on disk that hold the images."""
+
+    @contextlib.contextmanager
+    def open(self, entry: int, often: bool = False) -> Iterator[IO[bytes]]:
+        """To read a part of one. If it is opened `often`, once for each page, it is unpacked only the first time."""
+        if not often:
+            yield io.BytesIO(self.read(entry))
+            return
+        with self._copying:
+            self._copies = self._copies or tempfile.TemporaryDirectory(prefix="fmengine-")
+            if not (copy := Path(self._copies.name, str(entry))).exists():
+                copy.write_bytes(self.read(entry))
+        with copy.open("rb") as file:
+            yield file
+
+    def release(self, entry: int) -> None:  # noqa: B027
+        """As `Dataset.release`."""
+
+    def content(self, pool: Executor) -> Iterator[bytes]:
         """Every name, and a piece of some of the files: opening a million would take minutes on a shared disk."""
-        for name in self._names:
+        for name in self.names:
             yield canonical(name).encode(errors="surrogateescape") + b"\0"
-        with ThreadPoolExecutor(self.threads) as pool:
-            yield from pool.map(self._piece, spread(len(self), _FILES_HASHED))
+        yield from pool.map(self._piece, spread(len(self.names), FILES_HASHED).tolist())
 
-    def _piece(self, position: int) -> bytes:
-        try:
-            return read_file(self.path(position), _BYTES_HASHED_EACH)
-        except Unreadable:
-            return b""
-
-    def _shared_shape(self) -> tuple[int, int]:
-        """The channels and side of a folder of equal squares."""
-        size, all_grey = None, True
-        for position in range(len(self)):
-            try:
-                image = open_image(read_file(self.path(position)))
-            except Unreadable as reason:
-                self.skip(position, reason)
-                continue
-            size, all_grey = size or image.size, all_grey and is_grey(image)
-            if image.size != (size[0], size[0]):
-                raise FmengineError(
-                    f"The images in {self._root} are not all one square size ({self.name(position)!r} is "
-                    f"{image.width}×{image.height}). Choose a size with `fmengine prepare --size N`."
-                )
-        assert size is not None  # skip() raises when no file is left
-        return 1 if all_grey else 3, size[0]
+    def _piece(self, entry: int) -> bytes:
+        if os.path.splitext(self.names[entry])[1].lower() not in UNSUPPORTED_SUFFIXES:
+            with contextlib.suppress(Unreadable), self.open(entry) as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - BYTES_HASHED_EACH, 0) // 2)
+                return file.read(BYTES_HASHED_EACH)
+        return b""
 
 
-class _FolderReader:
-    def __init__(self, dataset: FolderDataset, device: torch.device) -> None:
-        self._dataset, self._device = dataset, device
-        self._jpegs = dali.JpegDecoder(dataset.sample_shape, device, dataset.threads) if dali.is_installed() else None
-        self._refused_by_dali: set[int] = set()
-        self._decoded_by_dali = 0
-        if self._jpegs is None and device.type == "cuda":
-            log.warning("DALI is not installed, so Pillow decodes the images on the CPU.")
+class FolderFiles(ImageFiles):
+    def paths(self) -> Iterable[str]:
+        return (f"{self.root}/{name}" for name in self.names)
 
-    def read(self, positions: np.ndarray) -> Samples:
-        channels, height, width = self._dataset.sample_shape
-        x = torch.empty((len(positions), height, width, channels), dtype=torch.uint8, device=self._device)
-        readable = np.zeros(len(positions), bool)
-        for rows, images in self._decode(dict(enumerate(positions.tolist()))):
-            put_rows(x, np.array(rows), images)
-            readable[rows] = True
-        return Samples(x, readable)
+    def read(self, entry: int) -> bytes:
+        with _opened(f"{self.root}/{self.names[entry]}", buffering=0) as file:
+            return file.read()
 
-    def _decode(self, positions: dict[int, int]) -> Iterator[tuple[list[int], Tensor]]:
-        """Some rows and their images at a time. `positions` maps each row to its place in the data set."""
-        decoded: dict[int, np.ndarray] = {}
-        waiting: dict[int, Jpeg] = {}
-        pixels = 0
-        for row, position in positions.items():
-            item = self._load(position)
-            if isinstance(item, np.ndarray):
-                decoded[row] = item
-            elif item is not None and self._jpegs is not None:
-                waiting[row], pixels = item, pixels + item.width * item.height
-                if len(waiting) == self._jpegs.most_images or pixels >= self._jpegs.most_pixels:
-                    yield from self._decode_jpegs(waiting, positions)
-                    waiting, pixels = {}, 0
-        if waiting:
-            yield from self._decode_jpegs(waiting, positions)
-        if decoded:
-            yield list(decoded), upload(np.concatenate(list(decoded.values())), self._device)
+    def open(self, entry: int, often: bool = False) -> contextlib.AbstractContextManager[IO[bytes]]:  # type: ignore[override]
+        return _opened(f"{self.root}/{self.names[entry]}", buffering=-1)
 
-    def _load(self, position: int) -> Jpeg | np.ndarray | None:
-        """A JPEG for DALI, or a finished image [1, H, W, C], or None if the file is unreadable."""
-        try:
-            data = read_file(self._dataset.path(position))
-            if self._jpegs is not None and position not in self._refused_by_dali and (jpeg := plain_jpeg(data)):
-                return jpeg
-            return fit(decode(open_image(data))[None], self._dataset.sample_shape)
-        except Unreadable as reason:
-            self._dataset.skip(position, reason)
-            return None
 
-    def _decode_jpegs(self, jpegs: dict[int, Jpeg], positions: dict[int, int]) -> Iterator[tuple[list[int], Tensor]]:
-        assert self._jpegs is not None
-        try:
-            yield list(jpegs), self._jpegs.decode(list(jpegs.values()))
-            self._decoded_by_dali += len(jpegs)
-        except dali.DecodeFailed as failure:
-            if len(jpegs) > 1:  # find the culprit, so that the others come out as in any other batch
-                for row, jpeg in jpegs.items():
-                    yield from self._decode_jpegs({row: jpeg}, positions)
-                return
-            (row,) = jpegs
-            self._refused_by_dali.add(positions[row])
-            if len(self._refused_by_dali) > self._decoded_by_dali + _REFUSALS_BEFORE_BLAMING_DALI:
-                raise dali.broken(failure) from None
-            yield from self._decode({row: positions[row]})
+@contextlib.contextmanager
+def _opened(path: str, buffering: int) -> Iterator[IO[bytes]]:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise Unreadable("not a regular file")
+        with open(path, "rb", buffering=buffering) as file:
+            yield file
+    except OSError as error:
+        if isinstance(error, PermissionError | FileNotFoundError) or os.path.islink(path) and not os.path.exists(path):
+            raise Unreadable(str(error.strerror).lower()) from None
+        raise disk_failure(path, error) from None
+
+
+def disk_failure(path: object, error: OSError) -> FmengineError:
+    """A failing disk or network is no property of the file: skipping it would make the run unrepeatable."""
+    return FmengineError(f"Cannot read {path}: {error.strerror}. Check the disk, then run again.")
+
+
+class Level(NamedTuple):
+    """What one folder holds, by name."""
+
+    files: list[str]
+    subfolders: list[str]
+    markers: list[str]
+
+
+class Tree(NamedTuple):
+    """Folders are named by their path from the root with a final slash, and the root by the empty string."""
+
+    root: Path
+    scan: Callable[[str], Level]
+    read_marker: Callable[[str], bytes | None]
+
+
+def tree_on_disk(root: Path, suffixes: Collection[str] = LISTED) -> Tree:
+    identities: dict[str, tuple[int, int]] = {}
+
+    def scan(prefix: str) -> Level:
+        folder, level = os.path.join(root, prefix), Level([], [], [])
+        status = os.stat(folder)
+        identities[prefix] = (status.st_dev, status.st_ino)
+        if any(identities[above] == identities[prefix] for above in _folders_down_to(prefix)[:-1]):
+            return level  # a link back up the tree
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_litter(name := entry.name):
+                    continue
+                # Following a link costs a trip to the disk, so one that is named like an image is taken for one.
+                if name[name.rfind(".") :].lower() in suffixes and not entry.is_dir(follow_symlinks=False):
+                    level.files.append(name)
+                elif entry.is_dir():
+                    level.subfolders.append(name)
+                elif name in MARKERS:
+                    level.markers.append(name)
+                elif suffixes is LISTED and entry.is_symlink() and not os.path.exists(entry.path):
+                    log.warning("Skipping %r: the link leads nowhere", entry.path)
+        return level
+
+    return Tree(root, scan, lambda name: (root / name).read_bytes() if (root / name).is_file() else None)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def _folders_down_to(prefix: str) -> list[str]:
+    return ["", *(prefix[: slash.end()] for slash in re.finditer("/", prefix))]
+
+
+def walk(tree: Tree, request: Request, prefix: str = "", refuse_splits: bool = True) -> Iterator[str]:
+    """Paths from the root: each folder's own files, sorted, and then its subfolders'."""
+    files, subfolders, markers = tree.scan(prefix)
+    if markers and not request.as_version_1 and _is_output(tree, prefix, markers):
+        return
+    yield from (prefix + name for name in sorted(files, key=_sort_key))
+    filled = []
+    for name in sorted(subfolders, key=_sort_key):
+        below = walk(tree, request, f"{prefix}{name}/", refuse_splits)
+        if first := next(below, None):
+            filled.append(name)
+            yield first
+            yield from below
+    if refuse_splits:
+        _refuse_mixed_splits(tree.root / prefix, filled, has_files=bool(files))
+
+
+def _is_output(tree: Tree, prefix: str, markers: list[str]) -> bool:
+    """A run, a sweep or a folder of samples inside the data, whose plots and pictures must not be trained on."""
+    if prefix:
+        return markers != [LABELS_FILE] or bool(_MADE_HERE.match(tree.read_marker(prefix + LABELS_FILE) or b""))
+    if b'"format_version"' in (tree.read_marker("run.json") or b""):
+        raise FmengineError(f"{tree.root} is a run, and its pictures are not data. Give the folder of your images.")
+    return False
+
+
+def _sort_key(name: str) -> str:
+    return name if name.isascii() else f"{canonical(name)}\0{name}"
+
+
+def _refuse_mixed_splits(folder: Path, subfolders: list[str], has_files: bool) -> None:
+    if splits := rival_splits(subfolders):
+        raise FmengineError(
+            f"{folder} holds the splits {' and '.join(splits)}, which must not be mixed. "
+            f"Give one of them, such as {folder / splits[0]}."
+        )
+    # A folder called train may well be a class of vehicles, but not one called val or test.
+    held_out = [name for name in subfolders if parse_split(name) in (("val", ""), ("test", ""))]
+    if held_out and (has_files or len(subfolders) > 1):
+        raise FmengineError(
+            f"{folder / held_out[0]} looks like held-out data, and would be mixed with the images "
+            "beside it. Move it out, or rename it if it is a class."
+        )
+
+
+def labelled(tree: Tree, names: Names, request: Request) -> tuple[Names, Labels]:
+    """From a dataset.json if there is one, and else from the first level at which the folders part."""
+    common = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[len(names) - 1])])
+    prefix = f"{common}/" if common else ""
+    for above in () if request.as_version_1 else _folders_down_to(prefix):
+        if (text := tree.read_marker(above + LABELS_FILE)) is not None and (found := _listed(tree, above, text, names)):
+            return found
+    start = len(prefix)
+    runs = [
+        (folder, sum(1 for _ in members))
+        for folder, members in groupby(names, lambda name: name[start : max(name.find("/", start), start)])
+    ]
+    folders, counts = zip(*runs, strict=True)
+    if len(runs) == 1:
+        return names, NO_LABELS if request.as_version_1 else _lone_class(tree.root, common, len(names))
+    if not folders[0]:
+        others = f" (and {counts[0] - 1:,} more)" if counts[0] > 1 else ""
+        return names, Labels(why_none=f"{printable(names[0])!r}{others} lies outside the class folders")
+    numbers = np.repeat(np.arange(len(runs)), counts)
+    return names, Labels(numbers, tuple(map(printable, folders))) if request.as_version_1 else named(numbers, folders)
+
+
+def _lone_class(root: Path, folder: str, count: int) -> Labels:
+    """The one folder that holds every image is their class, unless it only wraps an archive or names a split."""
+    parts = folder.split("/")
+    parts = parts[1:] if root.is_file() and parts[0] == root.name.partition(".")[0] else parts
+    names = [part for part in parts if part.lower() not in _NOT_CLASS_NAMES and parse_split(part)[1]]
+    return named(np.zeros(count, np.int64), names[-1:]) if names else NO_LABELS
+
+
+def _listed(tree: Tree, prefix: str, text: bytes, names: Names) -> tuple[Names, Labels] | None:
+    """None if the file is another program's."""
+    file = tree.root / prefix / LABELS_FILE
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FmengineError(f"{file}, which should hold the labels, is not JSON: {error}. Mend or remove it.") from None
+    pairs = content.get("labels", False) if isinstance(content, dict) else False
+    if pairs is None or pairs == []:
+        return names, NO_LABELS
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return None
+    by_name = {canonical(prefix + str(name).replace("\\", "/").removeprefix("./")): label for name, label in pairs}
+    kept, labels = keep_labelled(names, [by_name.get(canonical(name)) for name in names], file)
+    return names if kept.all() else Names(compress(names, kept)), labels
+
+
+def keep_labelled(names: Names, values: Sequence[object], source: object) -> tuple[np.ndarray, Labels]:
+    """Which images to keep, and their labels. A few that have none are bad files; more make the set unlabelled."""
+    has_label = np.array([value is not None for value in values])
+    missing = np.flatnonzero(~has_label)
+    if 2 * len(missing) > len(names) or not are_few(len(missing), len(names)):
+        why = f"{len(missing):,} images, such as {names[missing[0]]!r}, have no label in {source}"
+        return np.ones(len(names), bool), Labels(why_none=printable(why))
+    for entry in missing:
+        log.warning("Skipping %r: it has no label in %s", names[entry], source)
+    return has_label, from_values(list(compress(values, has_label)), source)

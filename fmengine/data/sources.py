@@ -1,26 +1,41 @@
-"""From a user's path to the right kind of data set."""
+"""From what a user gives to the right kind of data set."""
 
+import lzma
 import os
 import pickle
+import re
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from fmengine.config import DataConfig
-from fmengine.data.array_files import IMAGES, read_npy, read_npz
-from fmengine.data.arrays import ArrayDataset, Shard
-from fmengine.data.batch_files import find_batch_files, is_batch_file, read_archive, read_batch_files
+from fmengine.config.schema import MOST_SIDE
+from fmengine.data.archives import PARQUET, TARS, ZipFiles, open_shards
+from fmengine.data.arrays import IMAGES, ArrayDataset, Shard, StoredArray, read_npy, read_npz
 from fmengine.data.checkerboard import Checkerboard
-from fmengine.data.dataset import Dataset
-from fmengine.data.folder import FolderDataset
-from fmengine.data.listing import list_images
-from fmengine.data.manifest import MANIFEST, UNFINISHED, read_manifest, read_prepared
-from fmengine.data.splits import SPLITS, SplitChoice
+from fmengine.data.cifar import find_batch_files, is_batch_file, read_archive, read_batch_files
+from fmengine.data.dataset import Dataset, Request
+from fmengine.data.decode import TIFF_SUFFIXES
+from fmengine.data.folder import FolderFiles, Names, labelled, tree_on_disk, walk
+from fmengine.data.images import ImageDataset
+from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice
+from fmengine.data.manifest import MANIFEST, UNFINISHED, open_prepared, read_manifest
+from fmengine.data.map_style import MapStyleDataset, as_array
 from fmengine.errors import FmengineError
 
-_ARCHIVES = (".tar", ".tar.gz", ".tgz")
-_DAMAGE = (OSError, ValueError, EOFError, pickle.UnpicklingError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+_KINDS = "a folder of images, a .npy, .npz, .zip or .tif file, or tar or parquet files"
+_MOST_PICTURES_BESIDE_SHARDS = 10
+_FIRST_SHARD = re.compile(r"(?<!\d)00+[01](?!\d)")
+_DAMAGE = (
+    *(OSError, ValueError, EOFError, NotImplementedError),
+    *(pickle.UnpicklingError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
 
 
 def open_training_set(config: DataConfig) -> Dataset:
@@ -32,65 +47,148 @@ def open_training_set(config: DataConfig) -> Dataset:
 
 
 def open_dataset(
-    path: str | Path, image_size: int | None = None, channels: int | None = None, held_out: bool = False
+    path: Any,
+    image_size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    held_out: bool = False,
+    *,
+    colour_profiles: str = "convert",
+    format_version: int = 2,
+    axes: str | None = None,
+    deep: bool | None = None,
+    suggested: Collection[str] = (),
 ) -> Dataset:
-    """An image folder, a prepared set, a .npy or .npz file, or CIFAR's or downsampled ImageNet's batches.
+    """The data at `path`, which may also be a tensor, an array or a map-style data set.
 
-    With no `image_size`, images keep their size, and unless `channels` is given their channels too. Of a source
-    with several splits, `path:test` reads that one; the default is the training split, or another if `held_out`.
+    With no `image_size`, N or (H, W), images keep their size, and unless `channels` is given their channels too.
+    Those of the two that are named in `suggested` give way to what float or 16-bit data has. Of a source with several
+    splits, `path:test` reads that one; the default is the training split, or another if `held_out`.
+
+    `axes` settles an array's order: HWC, CHW or HW. `deep` is False to insist on 8-bit pixels and True on floats.
+    With `format_version=1`, classes and pixels are those that runs of that format were begun with.
     """
-    if (image_size is not None and image_size < 1) or channels not in (None, 1, 3):
-        raise FmengineError(f"The size must be 1 or more and the channels 1 or 3, not {image_size} and {channels}.")
-    source, split = parse_path(path)
-    choice = SplitChoice(split, held_out)
+    is_path = isinstance(path, str | os.PathLike)
+    source, split = parse_path(path) if is_path else (path, None)
+    if channels is not None and channels < 1:
+        raise FmengineError(f"Samples cannot have {channels} channels. Ask for 1 or more.")
+    if colour_profiles not in ("convert", "ignore") or axes not in (None, "HWC", "CHW", "HW", "D"):
+        raise FmengineError(
+            f"colour_profiles is convert or ignore, and axes HWC, CHW or HW: not {colour_profiles!r} and {axes!r}."
+        )
+    is_old = format_version == 1
+    request = Request(
+        _sides(image_size),
+        channels,
+        SplitChoice(split, held_out),
+        convert_profiles=colour_profiles == "convert" and not is_old,
+        as_version_1=is_old,
+        axes=axes,
+        deep=False if is_old else deep,
+        suggested=frozenset(suggested),
+    )
+    if not is_path:
+        return _open_object(source, request)
     try:
-        if source.is_dir():
-            return _open_folder(source, choice, image_size, channels)
-        if not source.exists():
-            raise FmengineError(f"{source} does not exist. Give an image folder, a .npy or a .npz file.")
-        return ArrayDataset(_read_file(source, choice), image_size, channels)
+        dataset = _open_folder(source, request) if source.is_dir() else _open_file(source, request)
     except FmengineError:
         raise
     except _DAMAGE as error:
         cure = "Check the file and its permissions." if isinstance(error, OSError) else "Download or save it again."
         raise FmengineError(f"Cannot read {source}: {str(error).partition(chr(10))[0]}. {cure}") from None
+    dataset.path = source
+    return dataset
 
 
-def parse_path(path: str | Path) -> tuple[Path, str | None]:
+def parse_path(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The file or folder, and the split if the path ends by naming one."""
     text = os.path.expanduser(path)
     stem, _, split = text.rpartition(":")
     return (Path(stem), split) if stem and split in SPLITS and not os.path.exists(text) else (Path(text), None)
 
 
-def _read_file(file: Path, choice: SplitChoice) -> list[Shard]:
+def _sides(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = np.broadcast_to(size, 2).tolist() if np.shape(size) in ((), (2,)) else [0]
+    if not all(isinstance(side, int) and 1 <= side <= MOST_SIDE for side in sides):
+        raise FmengineError(f"The size is {size}, but a side must be from 1 to {MOST_SIDE:,} px. Give N, or H and W.")
+    return sides[0], sides[1]
+
+
+def _open_object(source: Any, request: Request) -> Dataset:
+    if isinstance(source, Dataset):
+        asked = request.for_deep_data() if source.deep else request
+        channels, *sides = source.sample_shape
+        if sides and (asked.sides not in (None, tuple(sides)) or asked.channels not in (None, channels)):
+            raise FmengineError(
+                f"The data set was opened with samples of shape {source.sample_shape}, and another is asked for. "
+                "Open it with the same size and channels, or give its path."
+            )
+        return source
+    if isinstance(source, Tensor | np.ndarray):
+        return ArrayDataset([Shard(None, StoredArray.of(as_array(source)))], request)
+    if isinstance(source, tuple) and len(source) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in source):
+        return ArrayDataset([Shard(None, *(StoredArray.of(as_array(part)) for part in source))], request)
+    if hasattr(source, "to_numpy"):  # a data frame, whose [] picks columns
+        return _open_object(source.to_numpy(), request)
+    if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict | bytes):
+        return MapStyleDataset(source, request)
+    raise FmengineError(
+        f"A {type(source).__name__} cannot be read by position, which shuffling and resuming need. "
+        "Give a path, a tensor, an array, or a data set with __len__ and __getitem__."
+    )
+
+
+def _open_file(file: Path, request: Request) -> Dataset:
     name = file.name.lower()
+    if not file.exists():
+        raise FmengineError(f"{file} does not exist. Give {_KINDS}.")
     if is_batch_file(file.name):
-        return read_batch_files([file], choice)
+        return ArrayDataset(read_batch_files([file], request.split), request)
     if name.endswith(".npy"):
-        return [read_npy(file, choice)]
+        return ArrayDataset([read_npy(file, request.split)], request)
     if name.endswith(".npz"):
-        return [read_npz(file, choice)]
-    if name.endswith(_ARCHIVES):
-        return read_archive(file, choice)
-    cure = "Unpack it and give the folder" if name.endswith(".zip") else "Give an image folder, a .npy or a .npz file"
-    raise FmengineError(f"{file} is not a data set that fmengine reads. {cure}.")
+        return ArrayDataset([read_npz(file, request)], request)
+    if name.endswith(TARS) and (batches := read_archive(file, request.split)):
+        return ArrayDataset(batches, request)
+    if name.endswith((*TARS, PARQUET)):
+        return ImageDataset(open_shards(file, [file], request), request)
+    if name.endswith(".zip"):
+        return ImageDataset(ZipFiles(file, request), request)
+    if name.endswith(TIFF_SUFFIXES):
+        request.split.among([None], file)
+        stack = FolderFiles(file.parent, Names([file.name]), NO_LABELS)
+        stack.has_file_names = False
+        return ImageDataset(stack, request)
+    raise FmengineError(f"{file} is not a data set that fmengine reads. Give {_KINDS}.")
 
 
-def _open_folder(folder: Path, choice: SplitChoice, image_size: int | None, channels: int | None) -> Dataset:
-    if manifest := read_manifest(folder / MANIFEST):
-        return ArrayDataset([read_prepared(folder, manifest, choice)], image_size, channels, manifest.class_names)
+def _open_folder(folder: Path, request: Request) -> Dataset:
+    if contents := read_manifest(folder / MANIFEST):
+        return open_prepared(folder, contents, request)
     if (folder / (MANIFEST + UNFINISHED)).exists():
         raise FmengineError(f"{folder} is an unfinished prepared set. Run the same `fmengine prepare` again.")
     if (folder / IMAGES).is_file():
-        return ArrayDataset([read_npy(folder / IMAGES, choice)], image_size, channels)
+        return ArrayDataset([read_npy(folder / IMAGES, request.split)], request)
     if batches := find_batch_files(folder):
-        return ArrayDataset(read_batch_files(batches, choice), image_size, channels)
-    if names := list_images(folder):
-        if choice.named:
-            raise FmengineError(f"An image folder takes no :{choice.named}. Give the split's own folder.")
-        return FolderDataset(folder, names, image_size, channels)
+        return ArrayDataset(read_batch_files(batches, request.split), request)
+    tree = tree_on_disk(folder)
+    names = Names(walk(tree, request))
+    # Shards often come with a picture or two for their README, and a few photographs with their backup.tar.
+    shards = _shards(folder, request) if len(names) <= _MOST_PICTURES_BESIDE_SHARDS and not request.as_version_1 else []
+    if shards and (not names or _FIRST_SHARD.search(shards[0].name)):
+        return ImageDataset(open_shards(folder, shards, request), request)
+    if names:
+        if request.split.named:
+            raise FmengineError(f"An image folder takes no :{request.split.named}. Give the split's own folder.")
+        return ImageDataset(FolderFiles(folder, *labelled(tree, names, request)), request)
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    inside = [entry for entry in entries if entry.is_dir() or entry.name.endswith((".npy", ".npz", *_ARCHIVES))]
+    inside = [entry for entry in entries if entry.is_dir() or entry.name.endswith((".npy", ".npz", ".zip", *TARS))]
     cure = f"Give one data set in it, such as {inside[0]}" if inside else "Give a folder of JPEG, PNG or WebP files"
     raise FmengineError(f"{folder} holds no images. {cure}.")
+
+
+def _shards(folder: Path, request: Request) -> list[Path]:
+    tree = tree_on_disk(folder, {suffix[suffix.rfind(".") :] for suffix in (*TARS, PARQUET)})
+    names = walk(tree, request, refuse_splits=False)
+    return [folder / name for name in names if name.lower().endswith((*TARS, PARQUET))]

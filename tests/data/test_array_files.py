@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from image_files import encoded, noise, picture, pillow_fit, read_all, write
 from PIL import Image
 
-from fmengine.data import npy, open_dataset
-from fmengine.data.resize import fit
+from fmengine.data import arrays, open_dataset
 from fmengine.errors import FmengineError
+from fmengine.resize import fit
 
 IMAGES, LABELS = noise(12, 8, 8, 3), np.arange(12) % 5
 CIFAR = noise(12, 32, 32, 3)
@@ -26,7 +26,7 @@ ROWS = CIFAR.transpose(0, 3, 1, 2).reshape(12, -1)
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("most_in_memory", [0, 2**20])
 def test_layout_and_compression_change_nothing(tmp_path, monkeypatch, stored, save, most_in_memory):
-    monkeypatch.setattr(npy, "_MOST_UNPACKED_IN_MEMORY", most_in_memory)
+    monkeypatch.setattr(arrays, "_MOST_UNPACKED_IN_MEMORY", most_in_memory)
     save(tmp_path / "set.npz", labels=LABELS.astype(np.uint8)[:, None], images=stored)
     np.save(tmp_path / "images.npy", IMAGES)
     np.save(tmp_path / "labels.npy", LABELS)
@@ -69,15 +69,13 @@ def test_colour_becomes_pillows_grey():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": IMAGES / 255}, "float64 values"),
-        ({"images": IMAGES.astype(np.int64)}, "uint8"),
+        ({"images": IMAGES * 1j}, "complex128 values"),
+        ({"images": noise(2, 3, 4, 8, 8)}, "Save a table as"),
         ({"images": IMAGES[0]}, r"shape \(8, 8, 3\)"),
         ({"images": noise(3, 8, 8)}, "N, H, W, C"),
         ({"images": noise(5, 3, 8, 3)}, "N, H, W, C"),
-        ({"images": noise(5, 8, 8, 4)}, "C = 1 or 3"),
-        ({"images": ROWS}, "N, H, W, C"),
-        ({"images": IMAGES[:0]}, "no images"),
-        ({"images": IMAGES, "labels": LABELS[:5]}, "12 images but labels"),
+        ({"images": IMAGES[:0]}, "no samples"),
+        ({"images": IMAGES, "labels": LABELS[:5]}, "12 samples but labels"),
         ({"images": np.array([IMAGES, None], dtype=object)}, "could run code"),
         ({"cats": IMAGES, "dogs": IMAGES}, "none is called `images`"),
     ],
@@ -88,10 +86,11 @@ def test_unclear_arrays_get_a_message(tmp_path, arrays, message):
         open_dataset(tmp_path / "set.npz", 8)
 
 
-@pytest.mark.parametrize("labels", [LABELS - 1, LABELS / 2, LABELS.astype(str), np.eye(12)])
+@pytest.mark.parametrize("labels", [LABELS - 1, LABELS / 2, np.eye(12)])
 def test_labels_that_are_not_classes_are_named_and_left(tmp_path, caplog, labels):
     np.savez(tmp_path / "set.npz", images=IMAGES, labels=labels)
-    assert open_dataset(tmp_path / "set.npz").num_classes is None
+    dataset = open_dataset(tmp_path / "set.npz")
+    assert (dataset.num_classes, "whole number" in dataset.why_unlabelled) == (None, True)
     assert "Ignoring the labels" in caplog.text
 
 
@@ -187,9 +186,9 @@ def test_a_file_cut_short_gets_a_message(tmp_path, name, kept):
 
 def test_other_paths_get_a_message(tmp_path):
     write(tmp_path, {"inner/set.zip": b"PK"})
-    with tarfile.open(tmp_path / "photos.tar", "w") as archive:
-        archive.addfile(tarfile.TarInfo("a.jpg"), io.BytesIO())
-    messages = {"absent": "does not exist", "inner/set.zip": "Unpack it", "photos.tar": "Unpack it", ".": "such as"}
+    with tarfile.open(tmp_path / "notes.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"), io.BytesIO())
+    messages = {"absent": "not exist", "inner/set.zip": "not a zip", "notes.tar": "no images", "inner": "such as"}
     for name, message in messages.items():
         with pytest.raises(FmengineError, match=message):
             open_dataset(tmp_path / name, 8)

@@ -4,12 +4,11 @@ import struct
 
 import numpy as np
 import pytest
-from image_files import encoded, error, global_batches, needs_dali, photographs, picture, read_all, write
+from image_files import encoded, error, global_batches, needs_dali, photographs, picture, plain_jpeg, read_all, write
 from PIL import Image, ImageFile
 
-from fmengine.data import dali, decode, open_dataset, read_batches
-from fmengine.data.jpeg import plain_jpeg
-from fmengine.data.skips import SkipRate
+from fmengine.data import dali, folder, open_dataset, read_batches
+from fmengine.data.batches import SkipRate
 from fmengine.errors import FmengineError
 
 JPEG, PNG = encoded(picture()), encoded(picture(), "PNG")
@@ -106,7 +105,7 @@ def test_a_failing_disk_stops_the_job_instead_of_changing_its_data(tmp_path, mon
 
     dataset = open_dataset(photographs(tmp_path / "set", 4), 8)
     with monkeypatch.context() as patch:
-        patch.setattr(decode, "open", fail, raising=False)
+        patch.setattr(folder, "open", fail, raising=False)
         with pytest.raises(FmengineError, match="Input/output error"):
             read_all(dataset)
     (tmp_path / "set").rename(tmp_path / "unmounted")

@@ -3,11 +3,21 @@ import io
 import numpy as np
 import pytest
 import torch
-from image_files import encoded, error, global_batches, needs_dali, photographs, picture, pillow_fit, read_all, write
+from image_files import (
+    encoded,
+    error,
+    global_batches,
+    needs_dali,
+    photographs,
+    picture,
+    pillow_fit,
+    plain_jpeg,
+    read_all,
+    write,
+)
 from PIL import Image, ImageOps
 
 from fmengine.data import dali, open_dataset, training_batches
-from fmengine.data.jpeg import plain_jpeg
 
 PICTURE = picture()
 GREY = PICTURE.convert("L")
@@ -100,11 +110,13 @@ def test_dalis_own_resize_which_a_gpu_uses_is_the_same_filter(device, mode):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("folder", ["awkward", "imagenet"])
 def test_real_files(shared_data, folder, device):
-    dataset = open_dataset(shared_data / folder, 64)
+    dataset = open_dataset(shared_data / folder, 64, colour_profiles="ignore")
     images = read_all(dataset, device=device)
     assert not dataset.skipped
     for position, image in enumerate(images):
-        with Image.open(shared_data / folder / dataset.name(position)) as file:
+        name, _, page = dataset.name(position).partition("#")
+        with Image.open(shared_data / folder / name) as file:
+            file.seek(int(page or 0))
             if not (file.has_transparency_data or file.mode.startswith("I")):  # Pillow alone gets these wrong
                 assert error(image, pillow_fit(ImageOps.exif_transpose(file), 64)) < 1, dataset.name(position)
 

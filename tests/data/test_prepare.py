@@ -2,15 +2,17 @@ import errno
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from image_files import encoded, error, noise, photographs, picture, read_all, write
 
-from fmengine.data import open_dataset, prepare, preparing
+from fmengine.data import open_dataset, prepare
 from fmengine.errors import FmengineError
 
+preparing = sys.modules[prepare.__module__]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "v1" / "prepared"
 
 
@@ -53,7 +55,7 @@ def test_jpegs_arrays_and_names_that_are_not_utf8(tmp_path):
     folder = write(photographs(tmp_path / "flat", 5, classes=1), {os.fsdecode(b"class0/\xe9.jpg"): b""})
     prepare(folder, tmp_path / "from files", 8)
     assert error(read_all(open_dataset(tmp_path / "from files")), read_all(open_dataset(folder, 8))) < 1
-    assert open_dataset(tmp_path / "from files").labels is None
+    assert open_dataset(tmp_path / "from files").class_names == ("class0",)
     np.save(tmp_path / "grey.npy", noise(1001, 6, 6))
     prepare(tmp_path / "grey.npy", tmp_path / "from array", 6)
     assert np.array_equal(np.load(tmp_path / "from array/images.npy"), noise(1001, 6, 6, 1))
@@ -139,7 +141,7 @@ def test_a_version_1_set_still_opens_with_the_same_fingerprint():
         (lambda out: os.truncate(out / "images.npy", 1000), "cut short"),
         (lambda out: (out / "labels.npy").unlink(), "lacks labels.npy"),
         (lambda out: np.save(out / "images.npy", noise(6, 8, 8, 3)), "not the array"),
-        (lambda out: write(out, {"manifest.json": b'{"format": "fmengine-prepared", "version": 2}'}), "Upgrade"),
+        (lambda out: write(out, {"manifest.json": b'{"format": "fmengine-prepared", "version": 3}'}), "Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_set_gets_a_message(tmp_path, damage, message):

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from image_files import global_batches, noise
 
-from fmengine.config import DataConfig
-from fmengine.data import Checkerboard, open_dataset, open_training_set, read_batches, training_batches
-from fmengine.data.order import SampleOrder
+from fmengine.data import Checkerboard, open_dataset, read_batches, training_batches
+from fmengine.data.batches import SampleOrder
 from fmengine.errors import FmengineError
 
 IMAGES = noise(21, 6, 6, 3)
@@ -84,7 +83,7 @@ def test_closing_ends_the_threads_and_leaves_torch_its_own(numbered):
 
 
 def test_the_checkerboard_is_uniform_on_eight_cells():
-    board = open_training_set(DataConfig(kind="checkerboard"))
+    board = Checkerboard()
     points, _, _ = global_batches(board, 4, 8000)
     counts, _, _ = np.histogram2d(*points.T, bins=8, range=[(-2, 2)] * 2)
     dark = np.kron(np.indices((4, 4)).sum(0) % 2 == 0, np.ones((2, 2), bool))

@@ -2,18 +2,17 @@
 
 import logging
 import math
+import pickle
 import re
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from fmengine.data.arrays import Shard
-from fmengine.data.inert_pickle import load_arrays
-from fmengine.data.npy import StoredArray, npz_keys, open_npz
-from fmengine.data.splits import SplitChoice, parse_split
+from fmengine.data.arrays import Shard, StoredArray, npz_keys, open_npz
+from fmengine.data.labels import SplitChoice, parse_split
 from fmengine.errors import FmengineError
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def read_batch_files(files: Sequence[Path], choice: SplitChoice) -> list[Shard]:
 
 
 def read_archive(file: Path, choice: SplitChoice) -> list[Shard]:
-    """CIFAR's .tar.gz, read in one pass with nothing unpacked to disk."""
+    """CIFAR's .tar.gz, read in one pass with nothing unpacked to disk. Nothing if it is another archive."""
     shards, others = {}, 0
     with tarfile.open(file) as archive:
         for member in archive:
@@ -60,11 +59,8 @@ def read_archive(file: Path, choice: SplitChoice) -> list[Shard]:
             if stream and name in _CIFAR:
                 shards[name] = _read_stream(file, name, stream)
             elif (others := others + 1) > _MOST_OTHER_MEMBERS:
-                shards.clear()
-                break
-    if not shards:
-        raise FmengineError(f"{file} is not CIFAR-10's python or binary archive. Unpack it and give the folder.")
-    return [shards[name] for name in _choose(list(shards), choice, file)]
+                return []
+    return [shards[name] for name in _choose(list(shards), choice, file)] if shards else []
 
 
 def _choose(names: list[str], choice: SplitChoice, source: Path) -> list[str]:
@@ -85,7 +81,7 @@ def _read_stream(file: Path, name: str, stream: IO[bytes]) -> Shard:
         records = np.frombuffer(stream.read(), np.uint8).reshape(-1, 1 + 3 * 32 * 32)
         arrays = {"labels": records[:, 0], "data": records[:, 1:]}
     else:
-        arrays = load_arrays(stream, ("data", "labels", "fine_labels"))
+        arrays = _unpickle(stream, ("data", "labels", "fine_labels"))
     return _shard(file, name, {key: StoredArray.of(array) for key, array in arrays.items()})
 
 
@@ -97,4 +93,74 @@ def _shard(file: Path, name: str, arrays: dict[str, StoredArray]) -> Shard:
     if name in _IMAGENET:
         labels = StoredArray.of(labels.view().astype(np.int64) - 1)  # these count from 1
     shape = (rows.shape[0], 3, side, side)
-    return Shard.checked(file, StoredArray(shape, rows.dtype, lambda: rows.view().reshape(shape)), labels)
+    return Shard(file, StoredArray(shape, rows.dtype, lambda: rows.view().reshape(shape)), labels, "CHW")
+
+
+class _Recorded:
+    """Stands in for each global that the batches' pickles name, so that nothing is imported or run."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Dtype(_Recorded):
+    def value(self) -> np.dtype:
+        dtype = np.dtype(_text(self.state[1]) + _text(self.arguments[0]))
+        if dtype.kind not in "biuf":
+            raise pickle.UnpicklingError(f"it holds an array of {dtype}, not of numbers")
+        return dtype
+
+
+class _Array(_Recorded):
+    def value(self) -> np.ndarray:
+        _, shape, dtype, fortran, data = self.state
+        return np.frombuffer(data, dtype.value()).reshape(shape, order="F" if fortran else "C")
+
+
+class _BufferArray(_Recorded):
+    """An array under protocol 5."""
+
+    def value(self) -> np.ndarray:
+        data, dtype, shape, order = self.arguments
+        return np.frombuffer(data, dtype.value()).reshape(shape, order=order)
+
+
+class _Scalar(_Recorded):
+    def value(self) -> np.ndarray:
+        dtype, data = self.arguments
+        return np.frombuffer(data, dtype.value())[0]
+
+
+_NUMPY = {"_reconstruct": _Array, "ndarray": _Array, "dtype": _Dtype, "_frombuffer": _BufferArray, "scalar": _Scalar}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY:
+            return type(name, (_NUMPY[name],), {})  # a throwaway, as a pickle can set attributes on what it gets
+        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes under protocol 2
+            return lambda text, _: str.encode(text, "latin-1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which no data set needs")
+
+
+def _unpickle(stream: IO[bytes], keys: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Those of `keys` that the pickled dictionary has, as arrays."""
+    try:
+        content = {_text(key): value for key, value in _Unpickler(stream, encoding="bytes").load().items()}
+        return {key: _array(content[key]) for key in keys if key in content}
+    except (AttributeError, TypeError, IndexError, OverflowError, MemoryError) as error:
+        raise pickle.UnpicklingError(f"it is not a dictionary of arrays ({error})") from None
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, list):
+        return np.array([item.value() if isinstance(item, _Scalar) else int(item) for item in value])
+    return value.value()
+
+
+def _text(value: bytes | str) -> str:
+    """Python 2's strings arrive as bytes."""
+    return value.decode("latin-1") if isinstance(value, bytes) else value
