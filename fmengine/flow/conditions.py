@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from fmengine import rng
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.flow.pixels import resize
 from fmengine.flow.spaces import Space, space_for, space_of
+from fmengine.resize import resize
 
 _NAMES_SHOWN = 12
 
@@ -47,6 +47,15 @@ class Condition:
     def image_channels(self) -> int:
         """Channels that a network reads beside x's."""
         return self.shape[0] if self.shape and self.shape[1:] else 0
+
+    def turns(self, name: str | int | None) -> list[int]:
+        """The labels that samples take in turn: that of the class asked for, or all that were trained."""
+        if name is not None:
+            raise FmengineError("--label needs a model trained with model.num_classes.")
+        return []
+
+    def name(self, label: int) -> str:
+        return str(label)
 
     def read(self, batch: StoredBatch) -> Tensor | None:
         return None
@@ -98,10 +107,16 @@ class Classes(Condition):
         """Version 1 knew classes by number alone. Its runs are `numbered`, and may have no names."""
         self.count, self._numbered = count, numbered or not classes
         self.classes = classes or {str(label): label for label in range(count)}
-        self.names = {label: name for name, label in self.classes.items()}
-        self.turns = list(range(count)) if self._numbered else sorted(self.names)
-        """The labels to draw when none is asked for."""
+        self._names = {label: name for name, label in self.classes.items()}
         self.description = f"one of {len(self.classes):,} classes"
+
+    def turns(self, name: str | int | None) -> list[int]:
+        if name is not None:
+            return [self.label(name)]
+        return list(range(self.count)) if self._numbered else sorted(self._names)
+
+    def name(self, label: int) -> str:
+        return self._names.get(label, str(label))
 
     def label(self, name: str | int) -> int:
         """The label of the class of that name. Where no name is a number, a number is a label."""
@@ -109,7 +124,7 @@ class Classes(Condition):
         if text in self.classes and not (self._numbered and text.isdecimal()):
             return self.classes[text]
         numbers = {} if self._numbered else {int(one): self.classes[one] for one in self.classes if one.isdecimal()}
-        numbers = numbers or {label: label for label in self.turns}
+        numbers = numbers or {label: label for label in self.turns(None)}
         if text.isdecimal() and int(text[:20]) in numbers:
             return numbers[int(text)]
         known = f"labels 0 to {self.count - 1}" if self._numbered and text.isdecimal() else listed(self.classes)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fmengine.config import Config
+from fmengine.config import Config, changed
 from fmengine.errors import FmengineError
 from fmengine.store import Bundle, Progress
+from fmengine.training.fine_tuning import NETWORK_KEYS
 
 # Keys and sections that say where, how and for how long a run goes on, but not what it learns.
 FREE_KEYS = (
@@ -15,6 +16,8 @@ FREE_KEYS = (
     "deterministic",
     "data.path",  # the data may move; its fingerprint is compared instead
     "data.held_out_path",
+    "data.condition_path",
+    "data.held_out_condition_path",
     "model.activation_checkpointing",
     "train.steps",
     "train.micro_batch_size",
@@ -24,8 +27,21 @@ FREE_KEYS = (
     "train.keep_checkpoints",
     "train.milestones",
     "train.log_every",
+    "train.wandb_project",
     "eval",
     "deepspeed",
+)
+MEASURED_KEYS = ("data.classes", "data.units", "data.condition", "begun_in_format")
+# Unless the user gives them again, these are the run's own: to forget one must lose nothing, and defaults may change.
+_REMEMBERED_KEYS = (
+    "train.keep_checkpoints",
+    "train.milestones",
+    "train.init_from",
+    "train.wandb_project",
+    "model.time_scale",
+    "data.colour_profiles",
+    "data.kind",
+    "data.axes",
 )
 _CURE = "To start a new run, change output_dir; train.init_from lets it begin with this one's weights."
 
@@ -43,18 +59,52 @@ def progress_to_resume(config: Config, checkpoint: Bundle, data_fingerprint: str
     return progress
 
 
+def with_settings_of(config: Config, earlier: Config, resuming: bool) -> Config:
+    """What the run decided for itself when it began, or took from its data or from the model that it fine-tunes."""
+    keys = [*_REMEMBERED_KEYS]
+    if earlier.data.kind != "images" or config.data.kind != "images":
+        keys += ["data.image_size", "data.channels", "data.flip", "model.attention_sizes"]
+    if earlier.train.init_from:
+        keys += [*NETWORK_KEYS, "data.image_size", "model.num_classes"]
+    changes = {key: earlier.value(key) for key in keys if not config.states(key)}
+    if not config.states("train.warmup_steps"):
+        # A suggested warm-up that had shrunk with a short run grows again with a longer one.
+        longer = config.train.warmup_steps if config.train.steps > earlier.train.steps else 0
+        changes["train.warmup_steps"] = max(longer, earlier.train.warmup_steps)
+    stored = earlier.model_dump()
+    measured = {key: stored["data"].get(key.removeprefix("data."), stored.get(key)) for key in MEASURED_KEYS}
+    try:
+        return changed(config, changes | (measured if resuming else {}))
+    except FmengineError:
+        refuse_changes(earlier, config)  # these do not go together, and this says why
+        raise
+
+
+def refuse_other_data(config: Config, checkpoint: Bundle, fingerprint: str) -> None:
+    progress = checkpoint.manifest.progress
+    if progress is None:
+        raise FmengineError(f"{checkpoint.path} is an export, which has no optimiser state. {_CURE}")
+    if progress.data_fingerprint != fingerprint:
+        raise FmengineError(
+            f"data.path ({config.data.path}) does not hold the images that {config.output_dir} was trained on "
+            f"(then at {checkpoint.config.data.path}). {_CURE}"
+        )
+
+
 def refuse_changes(stored: Config, config: Config) -> None:
-    if changes := list(_changes(stored.model_dump(), config.model_dump())):
+    allowed = [*FREE_KEYS, *MEASURED_KEYS, *["train.warmup_steps"] * (not config.states("train.warmup_steps"))]
+    if {stored.train.optimizer, config.train.optimizer} == {"adam", "apex-adam"}:
+        allowed.append("train.optimizer")
+    if changes := list(_changes(stored.model_dump(), config.model_dump(), allowed)):
         raise FmengineError(f"{config.output_dir} holds a run with other settings: {'; '.join(changes)}. {_CURE}")
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _changes(before: dict[str, Any], now: dict[str, Any], allowed: list[str], prefix: str = "") -> Iterator[str]:
     for name, value in now.items():
         key = prefix + name
-        both_adam = key == "train.optimizer" and {value, before[name]} == {"adam", "apex-adam"}
-        if key in FREE_KEYS or both_adam:
+        if key in allowed:
             continue
         if isinstance(value, dict):
-            yield from _changes(before[name], value, f"{key}.")
+            yield from _changes(before[name], value, allowed, f"{key}.")
         elif value != before[name]:
             yield f"{key} was {before[name]!r} and is now {value!r}"
