@@ -1,17 +1,24 @@
-"""Time and peak memory of starting on a large image folder, and of `prepare`, each in a fresh process.
+"""Time and peak memory of reading the same JPEGs from a folder, a zip, tar shards and parquet, each in a fresh process.
 
-The folders are hard links to a few JPEGs, made under the temporary folder and removed after, so their contents come
-from the page cache. --slow uses ImageNet's 1,281,167 files.
+`epoch` is what training does: open, fingerprint, and read every image once in shuffled order. `start` stops after the
+first batch, on a large folder; --slow gives it ImageNet's 1,281,167 files. Each case begins with an empty fmengine
+cache. The sources repeat a few JPEGs and are made under the temporary folder, so they come from the page cache.
 """
 
+import io
+import itertools
+import json
 import multiprocessing
 import os
 import re
 import shutil
+import tarfile
 import tempfile
 import time
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -19,52 +26,136 @@ import jpegs
 from fmengine.data import open_dataset, prepare, training_batches
 
 SIZE = 128
+BATCH = 50
 FILES_A_CLASS = 1282
+IMAGES_A_SHARD = 1000
+
+Files = list[tuple[str, Path]]
+"""Each image's name, under its class folder, and the original that it repeats."""
 
 
-def link_folder(folder: Path, originals: list[Path], count: int) -> None:
-    for number in range(count):
-        name = f"n{number // FILES_A_CLASS:08d}"
+def class_of(number: int) -> str:
+    return f"n{number // FILES_A_CLASS:08d}"
+
+
+def name_files(originals: list[Path], count: int) -> Files:
+    return [(f"{class_of(i)}/{class_of(i)}_{i:07}.JPEG", originals[i % len(originals)]) for i in range(count)]
+
+
+def shards(files: Files) -> Iterator[tuple[int, list[tuple[int, Path]]]]:
+    numbered = [(number, original) for number, (_, original) in enumerate(files)]
+    return enumerate(numbered[first : first + IMAGES_A_SHARD] for first in range(0, len(files), IMAGES_A_SHARD))
+
+
+def link_folder(folder: Path, files: Files) -> Path:
+    for number, (name, original) in enumerate(files):
         if number % FILES_A_CLASS == 0:
-            (folder / name).mkdir(parents=True)
-        os.link(originals[number % len(originals)], f"{folder}/{name}/{name}_{number}.JPEG")
+            (folder / class_of(number)).mkdir()
+        os.link(original, f"{folder}/{name}")
+    return folder
 
 
-def start(folder: Path) -> None:
-    """All that training does with the data before its first step."""
-    dataset = open_dataset(folder, SIZE)
+def write_zip(compression: int, folder: Path, files: Files) -> Path:
+    with zipfile.ZipFile(folder / "images.zip", "w", compression, compresslevel=1) as archive:
+        for name, original in files:
+            archive.writestr(name, original.read_bytes())
+    return folder / "images.zip"
+
+
+def write_tars(folder: Path, files: Files) -> Path:
+    """As WebDataset's writer does, whose fractional times give each member a second header."""
+    for shard, images in shards(files):
+        with tarfile.open(folder / f"train-{shard:06}.tar", "w") as archive:
+            for number, original in images:
+                for field, data in (("cls", b"%d" % (number // FILES_A_CLASS)), ("jpg", original.read_bytes())):
+                    member = tarfile.TarInfo(f"{number:08}.{field}")
+                    member.size, member.mtime = len(data), time.time()
+                    archive.addfile(member, io.BytesIO(data))
+    return folder
+
+
+def write_parquet(folder: Path, files: Files) -> Path:
+    """With Hugging Face's schema and 100 rows a group. A dictionary would store the repeated images only once."""
+    import pyarrow
+    from pyarrow import parquet
+
+    names = [class_of(number) for number in range(0, len(files), FILES_A_CLASS)]
+    metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})}
+    for shard, images in shards(files):
+        columns = {
+            "image": [{"bytes": original.read_bytes(), "path": original.name} for _, original in images],
+            "label": [number // FILES_A_CLASS for number, _ in images],
+        }
+        table = pyarrow.table(columns, metadata=metadata)
+        parquet.write_table(table, folder / f"train-{shard:05}.parquet", row_group_size=100, use_dictionary=False)
+    return folder
+
+
+SOURCES: dict[str, Callable[[Path, Files], Path]] = {
+    "folder": link_folder,
+    "zip": partial(write_zip, zipfile.ZIP_STORED),
+    "deflated zip": partial(write_zip, zipfile.ZIP_DEFLATED),
+    "tar": write_tars,
+    "parquet": write_parquet,
+}
+
+
+def train_on(source: Path, _: Path, most_batches: int | None = None) -> None:
+    dataset = open_dataset(source, SIZE)
     assert dataset.fingerprint
-    with training_batches(dataset, seed=0, batch_size=16, flip=True, device=harness.DEVICE) as batches:
-        next(batches)
+    with training_batches(dataset, seed=0, batch_size=BATCH, flip=True, device=harness.DEVICE) as batches:
+        for _batch in itertools.islice(batches, most_batches or max(len(dataset) // BATCH, 1)):
+            pass
 
 
-def run_prepare(folder: Path) -> None:
-    prepare(folder, folder.with_name(f"{folder.name}-prepared"), SIZE)
+def run_prepare(source: Path, scratch: Path) -> None:
+    prepare(source, scratch / "prepared", SIZE)
 
 
-def measure(work: Callable[[Path], None], folder: Path) -> dict[str, float]:
-    began = time.perf_counter()
-    work(folder)
-    seconds = time.perf_counter() - began
+TASKS: dict[str, Callable[[Path, Path], None]] = {
+    "start": partial(train_on, most_batches=1),
+    "epoch": train_on,
+    "prepare": run_prepare,
+}
+
+
+def measure(task: str, source: Path) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FMENGINE_CACHE"] = scratch
+        began, cpu_began = time.perf_counter(), time.process_time()
+        TASKS[task](source, Path(scratch))
+        seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
     # Unlike ru_maxrss, this peak is not inherited from the parent.
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return {"seconds": seconds, "peak_mb": int(peak_kib) * 1024 / 1e6}
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_mb": int(peak_kib) * 1024 / 1e6}
 
 
 def main() -> None:
-    arguments = harness.parser(__doc__).parse_args()
+    flags = harness.parser(__doc__)
+    flags.add_argument("--counts", type=int, nargs="+", default=[2000, 20_000], help="of images in each source")
+    arguments = flags.parse_args()
     report = harness.Report(arguments.json, arguments.budget)
-    cases = [(start, 64), (start, 1_281_167 if arguments.slow else 128_000), (run_prepare, 2000), (run_prepare, 20_000)]
+    cases = [(kind, count, ["epoch", "prepare"]) for count in arguments.counts for kind in SOURCES]
+    cases += [("folder", count, ["start"]) for count in (64, 1_281_167 if arguments.slow else 128_000)]
+    of_folder: dict[tuple[str, int], dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         copies = shutil.copytree(jpegs.find_or_make(scratch)[0], scratch / "originals", copy_function=shutil.copyfile)
         originals = sorted(file for file in copies.rglob("*") if file.is_file())
-        for work, count in [(run_prepare, 16)] if arguments.rehearse else cases:
-            if report.seconds_left > 0:
-                link_folder(scratch / str(count), originals, count)
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                    result = process.submit(measure, work, scratch / str(count)).result()
-                report.add(task="start" if work is start else "prepare", files=count, **result)
+        for kind, count, tasks in [("folder", 16, ["prepare"])] if arguments.rehearse else cases:
+            if report.seconds_left <= 0:
+                break
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                source = SOURCES[kind](Path(folder), name_files(originals, count))
+                for task in tasks:
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                        result = process.submit(measure, task, source).result()
+                    base = of_folder.setdefault((task, count), result)
+                    speeds = {
+                        "vs_folder": base["seconds"] / result["seconds"],
+                        "vs_folder_by_cpu": base["cpu_seconds"] / result["cpu_seconds"],
+                    }
+                    report.add(task=task, source=kind, files=count, **result, **speeds)
     print(harness.table(report.rows))
 
 

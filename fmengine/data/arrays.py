@@ -199,7 +199,8 @@ def _labels(shards: Sequence[Shard], request: Request) -> Labels:
             return NO_LABELS
         if labels.shape[:1] != samples.shape[:1]:
             raise FmengineError(
-                f"{file or 'The data'} has {samples.shape[0]:,} samples but labels of shape {labels.shape}. Save one for each."
+                f"{file or 'The data'} has {samples.shape[0]:,} samples but labels of shape {labels.shape}. "
+                "Give one for each."
             )
         parts.append(labels.view())
     if request.as_version_1 and parts[0].dtype.kind in "SU":

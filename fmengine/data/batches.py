@@ -27,7 +27,7 @@ from fmengine.data.dataset import (
 )
 from fmengine.errors import FmengineError
 
-_MOST_SUBSTITUTES = 1000
+_MOST_SUBSTITUTES = 300
 _VALUES_SUMMARISED = 2**26
 
 

@@ -140,7 +140,8 @@ class Dataset(ABC):
         if self._original is not None:
             return self._original.fingerprint
         digest = hashlib.sha256(json.dumps([len(self), self.sample_shape]).encode())
-        if self.labels is not None and len(self.class_names) != 1:  # a lone class tells no samples apart
+        # A lone class tells no samples apart, and the labels of pairs are in the fingerprint of their first half.
+        if self.labels is not None and len(self.class_names) != 1 and self.conditions is None:
             digest.update(self.labels.astype("<i8").tobytes())
         for piece in self._content():
             digest.update(piece)

@@ -192,3 +192,12 @@ def test_other_paths_get_a_message(tmp_path):
     for name, message in messages.items():
         with pytest.raises(FmengineError, match=message):
             open_dataset(tmp_path / name, 8)
+
+
+def test_class_names_in_an_npz(tmp_path):
+    names = np.array(["fox", "10", "cat", "dog", "ant"])
+    for labels in ({"labels": names[LABELS]}, {"labels": LABELS, "class_names": names}):
+        np.savez(tmp_path / "set.npz", images=IMAGES, **labels)
+        dataset = open_dataset(tmp_path / "set.npz")
+        assert [dataset.class_names[label] for label in dataset.labels] == names[LABELS].tolist()
+        assert open_dataset(tmp_path / "set.npz", format_version=1).class_names == ()

@@ -148,3 +148,19 @@ def test_a_damaged_or_newer_set_gets_a_message(tmp_path, damage, message):
     damage(shutil.copytree(FIXTURE, tmp_path / "out"))
     with pytest.raises(FmengineError, match=message):
         open_dataset(tmp_path / "out")
+
+
+def test_a_set_begun_by_version_1_is_finished_as_it_was_begun(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "_BATCH_BYTES", 8 * 8 * 3)
+    monkeypatch.setattr(preparing, "_SECONDS_BETWEEN_SAVES", 0)
+    source = write(tmp_path / "source", {f"{name}/x.png": encoded(picture(name), "PNG") for name in (2, 10, 33)})
+    interrupted(source, tmp_path / "out", 2)
+    draft = tmp_path / "out/manifest.json.partial"
+    old = {key: value for key, value in json.loads(draft.read_bytes()).items() if key != "colour_profiles"}
+    fingerprint = open_dataset(source, 8, format_version=1).fingerprint
+    draft.write_text(json.dumps(old | {"class_names": ["10", "2", "33"], "source_fingerprint": fingerprint}))
+    assert "earlier release" in str(prepare(source, tmp_path / "out", 8))
+    assert np.load(tmp_path / "out/labels.npy").tolist() == [0, 1, 2]
+    assert open_dataset(tmp_path / "out", format_version=1).class_names == ("10", "2", "33")
+    dataset = open_dataset(tmp_path / "out")
+    assert (dataset.class_names, dataset.labels.tolist()) == (("2", "10", "33"), [1, 0, 2])

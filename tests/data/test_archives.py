@@ -1,0 +1,249 @@
+import io
+import json
+import os
+import shutil
+import tarfile
+import zipfile
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from image_files import encoded, global_batches, picture, png_16, read_all, write
+from pyarrow import parquet
+
+from fmengine.data import archives, open_dataset, prepare
+from fmengine.errors import FmengineError
+
+CLASSES = ("cat", "dog", "fox")
+LABELS = [i // 4 for i in range(12)]
+NAMES = [f"{CLASSES[label]}/{i:02}.{'png' if i % 3 else 'jpeg'}" for i, label in enumerate(LABELS)]
+FILES = {name: encoded(picture(i), name.split(".")[1]) for i, name in enumerate(NAMES)}
+JPEG = FILES[NAMES[0]]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FMENGINE_CACHE", str(tmp_path / ".cache"))
+    return tmp_path / ".cache"
+
+
+def write_zip(file, members, compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        for name, data in reversed(members.items()):
+            archive.writestr(name, data)
+    return file
+
+
+def write_tar(file, members):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(file, "w:gz" if file.suffix == ".gz" else "w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return file
+
+
+def write_shards(folder, images, sidecar, key="{i:03}", suffix=".tar"):
+    """Shards 8, 9 and 10, unpadded, of five, five and two samples."""
+    for first in range(0, 12, 5):
+        members = {}
+        for i in range(first, min(first + 5, 12)):
+            stem = key.format(i=i, within=i - first, name=CLASSES[LABELS[i]])
+            members |= {f"{stem}.{kind}": text.encode() for kind, text in sidecar(i).items()}
+            members[f"{stem}.{NAMES[i].split('.')[1]}"] = images[i]
+        write_tar(folder / f"shard-{8 + first // 5}{suffix}", members)
+    return folder
+
+
+def write_parquet(file, images, labels, names=CLASSES, **options):
+    """With the schema and metadata that the `datasets` library writes."""
+    features = {"image": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    table = pa.table(
+        {"image": [{"bytes": data, "path": "x.jpg"} for data in images], "label": labels},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("wb") as stream:
+        parquet.write_table(table, stream, **{"row_group_size": 3} | options)
+    return file
+
+
+def hub_folder(folder, images):
+    write_parquet(folder / "data/train-00000-of-00002.parquet", images[:7], LABELS[:7])
+    write_parquet(folder / "data/train-00001-of-00002.parquet", images[7:], LABELS[7:])
+    write_parquet(folder / "data/test-00000-of-00001.parquet", [JPEG], [-1])
+    return write(folder, {"README.md": b"", "teaser.jpg": JPEG})
+
+
+def named(images, prefix=""):
+    return {prefix + name: data for name, data in zip(NAMES, images, strict=True)}
+
+
+def edm(images):
+    names = [f"{i // 10:05}/img{i:08}.png" for i in range(12)]
+    listed = [[name, CLASSES[label]] for name, label in zip(names, LABELS, strict=True)]
+    return dict(zip(names, images, strict=True)) | {"dataset.json": json.dumps({"labels": listed})}
+
+
+SOURCES = {
+    "zip": lambda at, x: write_zip(at / "a.zip", named(x, "pets/") | {"__MACOSX/pets/._a.png": b"", "pets/cat/": b""}),
+    "EDM's zip": lambda at, x: write_zip(at / "a.zip", edm(x), zipfile.ZIP_STORED),
+    "tar of folders": lambda at, x: write_tar(at / "a.tar.gz", dict(reversed(named(x, "./").items()))),
+    "names in .cls": lambda at, x: write_shards(at / "a", x, lambda i: {"cls": CLASSES[LABELS[i]] + "\n"}, "{within}"),
+    "names in keys": lambda at, x: write_shards(
+        at / "a", x, lambda i: {"cls": str(LABELS[i])}, "{name}/{i}", ".tar.gz"
+    ),
+    "names in .json": lambda at, x: write_shards(
+        at / "a", x, lambda i: {"json": json.dumps({"label": LABELS[i], "class_name": CLASSES[LABELS[i]]})}
+    ),
+    "names in a list": lambda at, x: write(
+        write_shards(at / "a", x, lambda i: {"cls": str(LABELS[i]), "txt": "a"}), {"classnames.txt": b"cat\ndog\nfox\n"}
+    ),
+    "parquet file": lambda at, x: write_parquet(at / os.fsdecode(b"\xe9.parquet"), x, LABELS, row_group_size=100),
+    "parquet folder": lambda at, x: hub_folder(at / "a", x),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_source_prepares_shuffles_and_skips_as_the_folder_does(tmp_path, kind):
+    images = [*FILES.values()]
+    images[3], images[7] = images[3][:-200], b""
+    folder, source = write(tmp_path / "folder", named(images)), SOURCES[kind](tmp_path, images)
+    first, second = (prepare(path, tmp_path / out, 8) for path, out in ((folder, "first"), (source, "second")))
+    for name in ("images.npy", "labels.npy"):
+        assert (first.out / name).read_bytes() == (second.out / name).read_bytes()
+    assert (second.manifest.class_names, second.manifest.count, len(second.manifest.skipped)) == (CLASSES, 10, 2)
+    x, labels, _ = global_batches(open_dataset(folder, 8), 3, 8, flip=True)
+    resumed, resumed_labels, _ = global_batches(open_dataset(source, 8), 2, 8, 2, flip=True, start_step=1)
+    assert (np.array_equal(resumed, x[8:]), resumed_labels) == (True, labels[8:])
+
+
+@pytest.mark.parametrize("kind", ["zip", "names in .cls", "parquet file"])
+def test_the_fingerprint_survives_a_move_and_notices_a_change(tmp_path, kind):
+    deep = np.random.default_rng(0).integers(0, 4096, (13, 4, 6, 3))
+    fingerprints = []
+    for name, values in (("here", deep[:12]), ("there", deep[:12]), ("here", deep[1:])):
+        (tmp_path / name).mkdir(exist_ok=True)
+        dataset = open_dataset(SOURCES[kind](tmp_path / name, [png_16(x) for x in values]))
+        assert np.array_equal(read_all(dataset), values)
+        fingerprints.append(dataset.fingerprint)
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+def test_a_run_can_go_on_from_the_unpacked_zip(tmp_path):
+    file = write_zip(tmp_path / "a.zip", FILES | {"café/x.jpg": JPEG, "runs/a/run.json": b"{}", "runs/a/x.png": JPEG})
+    shutil.unpack_archive(file, tmp_path / "unpacked")
+    assert open_dataset(file, 8).fingerprint == open_dataset(tmp_path / "unpacked", 8).fingerprint
+
+
+@pytest.mark.parametrize(("stored", "name"), [("caé".encode(), "caé"), (b"caf\xe9", "café")])
+def test_zip_names_without_the_utf8_flag(tmp_path, stored, name):
+    file = write_zip(tmp_path / "a.zip", {"QQQQ/x.jpg": JPEG, "dog\\x.jpg": JPEG})
+    file.write_bytes(file.read_bytes().replace(b"QQQQ", stored))
+    dataset = open_dataset(file, 8)
+    assert (dataset.class_names, len(read_all(dataset))) == ((name, "dog"), 2)
+
+
+def test_a_zips_own_wrapper_is_no_class(tmp_path):
+    assert open_dataset(write_zip(tmp_path / "photos.zip", {"photos/x.jpg": JPEG}), 8).labels is None
+
+
+def test_splits_are_never_mixed(tmp_path):
+    both = {"set/train/a.jpg": JPEG, "set/train/b.jpg": JPEG, "set/val/a.jpg": JPEG}
+    write_tar(tmp_path / "shards/train/0.tar", {"a.jpg": JPEG, "b.jpg": JPEG})
+    write_tar(tmp_path / "shards/val/0.tar", {"a.jpg": JPEG})
+    write_parquet(tmp_path / "hub/train-00000-of-00001.parquet", [JPEG] * 2, [0, 1])
+    write_parquet(tmp_path / "hub/validation-00000-of-00001.parquet", [JPEG], [0])
+    write_parquet(tmp_path / "hub/extra-00000-of-00001.parquet", [JPEG] * 5, [0] * 5)
+    sources = write_zip(tmp_path / "a.zip", both), write_tar(tmp_path / "a.tar", both)
+    for source in (*sources, tmp_path / "shards", tmp_path / "hub"):
+        opened = open_dataset(source, 8), open_dataset(source, 8, held_out=True), open_dataset(f"{source}:val", 8)
+        assert [*map(len, opened)] == [2, 1, 1]
+        with pytest.raises(FmengineError, match="no test split"):
+            open_dataset(f"{source}:test", 8)
+    write_parquet(tmp_path / "hub/coarse/train-00000-of-00001.parquet", [JPEG], [0])
+    with pytest.raises(FmengineError, match="must not be mixed"):
+        open_dataset(tmp_path / "hub", 8)
+
+
+def test_bare_missing_and_absent_labels_in_shards(tmp_path, caplog):
+    images = [*FILES.values()]
+    dataset = open_dataset(write_shards(tmp_path / "a", images, lambda i: {} if i == 5 else {"cls": str(2 * i)}), 8)
+    assert (dataset.labels.tolist(), dataset.class_names) == ([2 * i for i in range(12) if i != 5], ())
+    assert "'005.png': it has no label" in caplog.text
+    dataset = open_dataset(write_shards(tmp_path / "b", images, lambda i: {"json": '{"caption": "a"}'}, "s{i}"), 8)
+    assert (dataset.labels, dataset.name(10)) == (None, "s10.png")
+
+
+def test_a_samples_mask_is_no_sample(tmp_path):
+    members = {f"{key}.{field}": JPEG for key in "ab" for field in ("mask.png", "jpg")}
+    dataset = open_dataset(write_tar(tmp_path / "0.tar", members), 8)
+    assert [dataset.name(i) for i in range(len(dataset))] == ["a.jpg", "b.jpg"]
+
+
+def test_a_tar_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "_LEAST_IMAGES_FOR_AN_INDEX", 1)
+    shards = SOURCES["names in .json"](tmp_path, [*FILES.values()])
+    first = open_dataset(shards, 8)
+    with monkeypatch.context() as patch:
+        patch.delattr(archives.TarFiles, "_scan")
+        second = open_dataset(shards, 8)
+    assert (second.fingerprint, second.class_names) == (first.fingerprint, CLASSES)
+    write_tar(shards / "shard-10.tar", {"x.jpg": JPEG, "x.json": b'{"label": 0, "class_name": "cat"}'})
+    assert len(open_dataset(shards, 8)) == 11
+
+
+@pytest.mark.parametrize("kept", [0, 100, 1024, 1100, 2000])
+@pytest.mark.parametrize("kind", ["zip", "tar of folders", "names in .cls", "parquet folder"])
+def test_an_archive_cut_short_is_named(tmp_path, kind, kept):
+    source = SOURCES[kind](tmp_path, [*FILES.values()])
+    file = source if source.is_file() else max([*source.rglob("*.tar"), *source.rglob("*.parquet")])
+    os.truncate(file, kept)
+    with pytest.raises(FmengineError, match=f"Cannot read .*{file.name}"):
+        open_dataset(source, 8)
+
+
+def test_a_zip_member_with_a_wrong_checksum_is_a_bad_file(tmp_path):
+    file = write_zip(tmp_path / "a.zip", FILES, zipfile.ZIP_STORED)
+    file.write_bytes(file.read_bytes().replace(JPEG, JPEG[:-30] + b"\0" + JPEG[-29:]))
+    dataset = open_dataset(file, 8)
+    assert (len(read_all(dataset)), "Bad CRC" in dataset.skipped[NAMES[0]]) == (11, True)
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "expected"),
+    [
+        (["0", "10", "2"], [0, 2, 1], ("0", "2", "10")),
+        (["z", "crane", "crane"], [0, 1, 2], ("z", "crane (1)", "crane (2)")),
+    ],
+)
+def test_parquet_class_names(tmp_path, names, labels, expected):
+    dataset = open_dataset(write_parquet(tmp_path / "a.parquet", [JPEG] * 3, [0, 1, 2], names), 8)
+    assert (dataset.labels.tolist(), dataset.class_names) == (labels, expected)
+
+
+def test_parquet_from_other_writers(tmp_path):
+    parquet.write_table(
+        pa.table({"id": [1, 2, 3], "png": [JPEG, None, JPEG], "label": [*"bab"]}), tmp_path / "a.parquet"
+    )
+    dataset = open_dataset(tmp_path / "a.parquet", 8)
+    assert (len(read_all(dataset)), [*dataset.skipped], dataset.class_names) == (2, ["a.parquet#1"], ("a", "b"))
+    parquet.write_table(pa.table({"height": [1.5]}), tmp_path / "a.parquet")
+    with pytest.raises(FmengineError, match=r"no column of image files among \['height'\]"):
+        open_dataset(tmp_path / "a.parquet")
+    assert open_dataset(f"{hub_folder(tmp_path / 'hub', [JPEG] * 12)}:test", 8).labels is None
+
+
+def test_parquets_copies_can_be_lost_at_any_time_and_prepare_leaves_none(tmp_path, cache):
+    def copies():
+        return [file for file in cache.rglob("*") if file.is_file()]
+
+    source = write_parquet(tmp_path / "a.parquet", FILES.values(), LABELS)
+    prepare(source, tmp_path / "out", 8)
+    assert not copies()
+    dataset = open_dataset(source, 8)
+    images = read_all(dataset)
+    first, second, third, _ = copies()
+    first.unlink(), os.truncate(second, 0), os.truncate(third, 100)
+    assert np.array_equal(read_all(dataset), images)
