@@ -1,13 +1,12 @@
 """A run's folder: who may write it, and which checkpoints it keeps."""
 
-import fcntl
 import json
 import logging
 import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from fmengine.config import Config, load_config
 from fmengine.errors import FmengineError
-from fmengine.files import replacing
+from fmengine.files import locked, replacing
 from fmengine.store.bundle import (
     CONFIG,
     FORMAT_VERSION,
@@ -39,11 +38,13 @@ Row = dict[str, Any]
 
 
 class LossTrend(BaseModel):
-    """How the training loss stood at a checkpoint. Each level is a median over several steps."""
+    """How the training loss stood at a checkpoint."""
 
     first: float | None = None
-    lowest: float | None = None
     level: float | None = None
+    """The typical loss of the last few steps."""
+    ceiling: float | None = None
+    """The highest level that the steps so far make credible."""
     recent: list[float] = []
     """The last steps' own losses."""
     steps_diverged: int = 0
@@ -135,26 +136,27 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Make the folder if need be, and be its only writer. The lock ends with the process, however that ends."""
+        """Make the folder if need be, and be its only writer. If no run begins there, no new folder is left."""
         self._refuse_foreign_files()
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
-        with lock:
+        with ExitStack() as stack:
+            with writing(self.path):
+                made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+                stack.enter_context(
+                    locked(self.path, f"Another job is writing {self.path}. Stop it, or change output_dir.")
+                )
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FmengineError(f"Another job is writing {self.path}. Stop it, or change output_dir.") from None
-            except OSError as error:
-                raise FmengineError(
-                    f"Cannot lock {self.path}: {error.strerror}. Put output_dir on a file system with flock."
-                ) from None
-            yield
+                yield
+            finally:
+                if not self.exists:
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        for folder in made:
+                            folder.rmdir()
 
     def begin(self, config: Config, step: int) -> None:
         """Get ready to train on from `step`, that of the newest whole checkpoint."""
         replace_text(self.path / MARKER, json.dumps({"format_version": FORMAT_VERSION}))
-        replace_text(self.path / CONFIG, config.model_dump_json(indent=2))
+        replace_text(self.path / CONFIG, config.to_json())
         with writing(self._checkpoints):
             for unfinished in self._checkpoints.glob(".*.step-*"):
                 shutil.rmtree(unfinished)

@@ -1,9 +1,7 @@
 """Training on DeepSpeed: the step, the loop around it, checkpoints and metrics."""
 
-from fmengine.training.cluster import connected
-from fmengine.training.run import train
-from fmengine.training.sizing import Layout, choose_layout, count_workload
-from fmengine.training.stepper import Stepper
-from fmengine.training.stopping import TrainingStopped
+from fmengine.training.sizing import Layout, choose_layout
+from fmengine.training.stopping import TrainingDiverged, TrainingStopped
+from fmengine.training.trainer import Learner, train
 
-__all__ = ["Layout", "Stepper", "TrainingStopped", "choose_layout", "connected", "count_workload", "train"]
+__all__ = ["Layout", "Learner", "TrainingDiverged", "TrainingStopped", "choose_layout", "train"]

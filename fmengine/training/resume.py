@@ -5,7 +5,7 @@ from typing import Any
 
 from fmengine.config import Config, changed
 from fmengine.errors import FmengineError
-from fmengine.store import Bundle, Progress
+from fmengine.store import Bundle
 from fmengine.training.fine_tuning import NETWORK_KEYS
 
 # Keys and sections that say where, how and for how long a run goes on, but not what it learns.
@@ -44,19 +44,6 @@ _REMEMBERED_KEYS = (
     "data.axes",
 )
 _CURE = "To start a new run, change output_dir; train.init_from lets it begin with this one's weights."
-
-
-def progress_to_resume(config: Config, checkpoint: Bundle, data_fingerprint: str) -> Progress:
-    progress = checkpoint.manifest.progress
-    if progress is None:
-        raise FmengineError(f"{checkpoint.path} is an export, which has no optimiser state. {_CURE}")
-    refuse_changes(checkpoint.config, config)
-    if progress.data_fingerprint != data_fingerprint:
-        raise FmengineError(
-            f"data.path ({config.data.path}) does not hold the images that {config.output_dir} was trained on "
-            f"(then at {checkpoint.config.data.path}). {_CURE}"
-        )
-    return progress
 
 
 def with_settings_of(config: Config, earlier: Config, resuming: bool) -> Config:

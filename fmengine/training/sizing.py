@@ -6,7 +6,7 @@ import torch
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.models.cost import count_cost
+from fmengine.models import Network, Workload
 from fmengine.ranks import Ranks
 
 # A fixed figure, not the free memory: a resumed CPU run must split its batch as before to repeat bit for bit.
@@ -18,30 +18,17 @@ _MARGIN, _RECOMPUTING_MARGIN = 1.3, 1.9
 
 
 @dataclass(frozen=True)
-class Workload:
-    parameters: int
-    train_flops_per_image: float
-    saved_bytes_per_image: float
-
-
-@dataclass(frozen=True)
 class Layout:
     dtype: torch.dtype
     micro_batch: int
     accumulation: int
     """Micro-batches a rank and step."""
     stage: int
+    autocast: bool = False
+    """Whether the weights stay in float32, and `dtype` is only autocast's."""
 
 
-def count_workload(config: Config, device: torch.device) -> Workload:
-    """For our networks. The count takes `auto` to mean what it does on a GPU."""
-    if device.type == "cpu":
-        config = config.model_copy(update={"precision": "fp32", "kernels": "reference"})
-    cost = count_cost(config)
-    return Workload(cost.parameters, cost.train_flops_per_image, cost.saved_bytes_per_image)
-
-
-def choose_layout(config: Config, workload: Workload, ranks: Ranks) -> Layout:
+def choose_layout(config: Config, network: Network, workload: Workload, ranks: Ranks) -> Layout:
     """Every rank calls this, and gets the same answer."""
     share, remainder = divmod(config.train.batch_size, ranks.world_size)
     if remainder:
@@ -51,12 +38,12 @@ def choose_layout(config: Config, workload: Workload, ranks: Ranks) -> Layout:
         )
     in_fp32 = config.precision == "fp32" or (config.precision == "auto" and ranks.device.type == "cpu")
     dtype = torch.float32 if in_fp32 else torch.bfloat16
-    limit = config.train.micro_batch_size or min(ranks.gather(_images_that_fit(config, workload, dtype, ranks)))
+    weights = torch.float32 if network.autocasts else dtype
+    limit = config.train.micro_batch_size or min(ranks.gather(_images_that_fit(config, workload, weights, ranks)))
     micro_batch = largest_divisor(share, limit)
-    # Stage 2 overlaps its reduction with the backward pass, but repeats it for every micro-batch.
-    stage = 2 if micro_batch == share and ranks.world_size > 1 else 1
-    stage = config.deepspeed.get("zero_optimization", {}).get("stage", stage)
-    return Layout(dtype, micro_batch, share // micro_batch, stage)
+    # Stage 2 issues thousands of small ops a step, and reduces the gradient of every micro-batch.
+    stage = config.deepspeed.get("zero_optimization", {}).get("stage", 1)
+    return Layout(dtype, micro_batch, share // micro_batch, stage, network.autocasts)
 
 
 def with_affordable_evaluation(config: Config, workload: Workload, device: torch.device) -> Config:
@@ -81,13 +68,12 @@ def state_bytes(parameters: int, dtype: torch.dtype, world_size: int) -> int:
     return parameters * replicated + parameters * sharded // world_size
 
 
-def _images_that_fit(config: Config, workload: Workload, dtype: torch.dtype, ranks: Ranks) -> int:
+def _images_that_fit(config: Config, workload: Workload, weights: torch.dtype, ranks: Ranks) -> int:
     budget = CPU_ACTIVATION_BYTES
     if ranks.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(ranks.device)
         usable = total * 15 // 16 if config.deterministic else free
-        weights_dtype = torch.float32 if config.model.kind == "own" else dtype
-        budget = usable - _GPU_RESERVE_BYTES - state_bytes(workload.parameters, weights_dtype, ranks.world_size)
+        budget = usable - _GPU_RESERVE_BYTES - state_bytes(workload.parameters, weights, ranks.world_size)
     margin = _RECOMPUTING_MARGIN if config.model.activation_checkpointing else _MARGIN
     return int(budget / (margin * workload.saved_bytes_per_image))

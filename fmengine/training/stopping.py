@@ -1,7 +1,9 @@
-"""Turning a signal to one rank, or the launcher's death, into all ranks stopping after the same step."""
+"""What ends a run early, on all ranks after the same step: a signal, the launcher's death, or a loss that diverges."""
 
+import math
 import os
 import signal
+import statistics
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 from fmengine.errors import FmengineError
 from fmengine.ranks import Ranks
+from fmengine.store.run_folder import LossTrend
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _INNER_LAUNCHER = "deepspeed.launcher.launch"
@@ -22,11 +25,37 @@ WRITE_FAILED = "a failed checkpoint"
 _LAUNCHER_DIED = "the launcher's death"
 _REASONS = (None, _LAUNCHER_DIED, *(number.name for number in _SIGNALS), WRITE_FAILED)
 
+DIVERGED_STEPS = 300
+"""A spike shorter than this may pass, unless the run ends in it."""
+_RISE = 5
+
 
 class TrainingStopped(FmengineError):
     """The run was told to stop, and has saved its last step."""
 
     exit_code = 75  # EX_TEMPFAIL, so that a batch script can tell "run me again" from a failure
+
+
+class TrainingDiverged(FmengineError):
+    """The loss has climbed, or is no longer finite. The run's best checkpoint is kept."""
+
+
+def follow(trend: LossTrend, loss: float, batch_size: int) -> None:
+    """Add a step's loss. The run has diverged while its level is five times its lowest, and half its first loss.
+
+    Score losses have tails so heavy that one step in a hundred is five times the rest. So the level is a median, which
+    such steps do not raise, and the ceiling comes from a mean, which a few lucky samples do not lower.
+    """
+    recent = trend.recent = [*trend.recent, loss][-max(9, math.ceil(256 / batch_size)) :]
+    if trend.first is None:
+        trend.first = loss
+    # The last few steps show a sudden climb long before the median does.
+    trend.level = max(statistics.median_low(recent), min(recent[-max(3, math.ceil(32 / batch_size)) :]))
+    if size := statistics.fmean(map(abs, recent)):  # a user's loss may be negative
+        luck = 1e4 ** (1 / (len(recent) * batch_size))  # how far below its mean so few samples may fall
+        trend.ceiling = min(_RISE * luck * size, trend.ceiling or math.inf)
+    too_high = trend.level > max(trend.ceiling or math.inf, abs(trend.first) / 2)
+    trend.steps_diverged = trend.steps_diverged + 1 if too_high else 0
 
 
 class StopRequests:

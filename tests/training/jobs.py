@@ -17,7 +17,7 @@ import torch
 
 from fmengine import FmengineError, load_config
 from fmengine.store import RunFolder
-from fmengine.training import Stepper, TrainingStopped, train
+from fmengine.training import Learner, TrainingStopped, train
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -27,7 +27,13 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_PRELOAD = ["jobs", "pytest", "fmengine.training", "deepspeed.runtime.zero.muon.muon_optimizer"]
+_PRELOAD = [
+    "jobs",
+    "pytest",
+    "fmengine.training",
+    "torch.utils.tensorboard",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+]
 _TIMEOUT_S = 300
 
 UNET = ["model.channels=8", "model.multipliers=[1,2]", "model.head_channels=16", "model.groups=2", "data.image_size=4"]
@@ -56,6 +62,9 @@ def settings(folder, *overrides, network=UNET):
 
 def small(folder, *overrides, network=UNET):
     return load_config("tiny", settings(folder, *overrides, network=network))
+
+
+OFFLOAD = "deepspeed.zero_optimization.offload_optimizer.device=cpu"
 
 
 def stage(number):
@@ -144,7 +153,7 @@ def train_each(*configs):
 
 def train_until(config, step, **options):
     """Stop as a pre-emption would, with the schedule still that of the whole run."""
-    take = Stepper.__call__
+    take = Learner.step
     # Several ranks act on a signal one step later than a lone one does.
     signal_at = step - 1 - ("RANK" in os.environ)
 
@@ -153,9 +162,15 @@ def train_until(config, step, **options):
             signal.raise_signal(signal.SIGUSR1)
         return take(self, batches, index)
 
-    with mock.patch.object(Stepper, "__call__", take_and_signal), suppress(TrainingStopped):
+    with mock.patch.object(Learner, "step", take_and_signal), suppress(TrainingStopped):
         train(config, **options)
     assert RunFolder(Path(config.output_dir)).checkpoint_steps()[0] == step
+
+
+def adamw(parameters, decay):
+    """torch's, with the decay on matrices alone."""
+    groups = [{"params": [one], "weight_decay": decay if one.ndim > 1 else 0} for one in parameters]
+    return torch.optim.AdamW(groups, lr=1e-3)
 
 
 def state(folder):

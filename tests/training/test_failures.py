@@ -12,9 +12,9 @@ import torch
 from jobs import MLP, small, stage
 
 from fmengine import FmengineError
-from fmengine.flow import Objective
+from fmengine.flow import build_objective
 from fmengine.store import RunFolder, read_model
-from fmengine.training import TrainingStopped, train
+from fmengine.training import Learner, TrainingStopped, train
 
 ENDLESS = "train.steps=1000000", "train.checkpoint_every=1000000", "eval.every=1000000"
 
@@ -55,17 +55,21 @@ def test_a_truncated_checkpoint_is_named_and_the_one_before_is_used(tmp_path):
 
 def train_with_faults(configs, faults):
     """`faults` gives, by step counted from 1, what goes non-finite: only on rank 1, in its first micro-batch."""
-    true_loss = Objective.loss
+    take, pending = Learner.step, []
 
-    def loss(self, *args, step, indices, **options):
-        value = true_loss(self, *args, step=step, indices=indices, **options)
-        fault = faults[step + 1] if step + 1 in faults and 4 in indices else None
+    def take_with_fault(self, batches, step):
+        pending[:] = [faults.get(step + 1)] if os.environ.get("RANK") != "0" else []
+        return take(self, batches, step)
+
+    def loss(*arguments):
+        value, fault = build_objective(configs[0].flow)(*arguments), pending.pop() if pending else None
         if fault == "gradient":
             value.register_hook(lambda gradient: gradient * torch.nan)
         return value + torch.inf if fault == "loss" else value
 
-    with mock.patch.object(Objective, "loss", loss):
-        jobs.train_each(*configs)
+    with mock.patch.object(Learner, "step", take_with_fault):
+        for config in configs:
+            train(config, loss=loss)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
@@ -75,6 +79,7 @@ def test_a_non_finite_loss_or_gradient_on_one_rank_changes_nothing_on_any(tmp_pa
         "fp32": ["precision=fp32"],
         "bf16": ["precision=bf16"],
         "muon": ["precision=bf16", "train.optimizer=muon"],
+        "offloaded": ["precision=bf16", "train.optimizer=muon", jobs.OFFLOAD],
     }
     configs = [small(tmp_path / name, *variant, *overrides, network=MLP) for name, variant in variants.items()]
     jobs.run(2, train_with_faults, configs, {3: "gradient", 4: "loss"})

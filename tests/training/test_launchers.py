@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ def launched(launcher, settings, output):
     """With no `bin` folder of ours on PATH, and in a session of its own so that nothing outlives the test."""
     command = [sys.executable, "-m", *launcher, jobs.ROOT / "fmengine" / "train.py", "--config", "tiny"]
     command += [word for setting in settings for word in ("--set", setting)]
-    environment = os.environ | jobs.ENVIRONMENT | {"PATH": os.defpath}
+    environment = os.environ | jobs.ENVIRONMENT | {"PATH": os.defpath, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     with output.open("w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
     try:
@@ -49,7 +50,7 @@ def test_two_deepspeed_nodes_train_as_one_job(tmp_path):
         launched([*launcher, "--node_rank=1"], settings, logs[1]) as second,
     ):
         assert (first.wait(300), second.wait(300)) == (0, 0), [log.read_text() for log in logs]
-    assert "ZeRO 2, 2 × cpu" in logs[0].read_text()
+    assert "ZeRO 1, 2 × cpu" in logs[0].read_text()
     assert "loss" not in logs[1].read_text()
     jobs.run(1, jobs.train_each, small(tmp_path / "alone"))
     jobs.assert_close_run(tmp_path / "nodes", tmp_path / "alone")

@@ -1,5 +1,6 @@
 """Muon on ZeRO's shards, against torch.optim.Muon and against itself on other layouts."""
 
+from itertools import islice
 from unittest import mock
 
 import jobs
@@ -9,11 +10,10 @@ from jobs import MLP, small, stage
 
 from fmengine import FmengineError
 from fmengine.data import open_training_set, training_batches
-from fmengine.flow import build_objective
+from fmengine.flow import Draws, build_objective
+from fmengine.models import network_of
 from fmengine.store import read_model
-from fmengine.training.muon import orthogonalise
-from fmengine.training.optimizers import hidden_matrices
-from fmengine.training.run import initial_network
+from fmengine.training.optimizers import orthogonalise
 
 MUON = "train.optimizer=muon", "train.muon_learning_rate=3e-3"
 
@@ -30,35 +30,44 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape, 
 
 
 def test_the_ends_and_the_label_table_stay_with_adam(tmp_path):
-    network = initial_network(small(tmp_path / "run", "model.num_classes=3"))
-    hidden = set(hidden_matrices(network))
+    kind = network_of(small(tmp_path / "run", "model.num_classes=3"))
+    hidden = set(kind.muon_matrices(network := kind.initial()))
     left = {name for name, parameter in network.named_parameters() if parameter.ndim > 1 and parameter not in hidden}
     assert left == {"stem.weight", "head.weight", "labels.weight"}
 
 
-def test_updates_match_torchs_muon_and_adam_after_clipping(tmp_path):
+@pytest.mark.parametrize(("decay", "layout"), [(0, [stage(2)]), (3, [])])
+def test_updates_match_torchs_muon_and_adam_after_clipping(tmp_path, decay, layout):
     constant = "train.schedule=constant", "train.warmup_steps=0", "train.batch_size=64", "model.blocks=3"
-    config = small(tmp_path / "run", *MUON, *constant, "train.max_gradient_norm=0.1", stage(2), network=MLP)
+    config = small(
+        tmp_path / "run",
+        *MUON,
+        *constant,
+        "train.max_gradient_norm=0.1",
+        f"train.weight_decay={decay}",
+        *layout,
+        network=MLP,
+    )
     jobs.run(2, jobs.train_each, config)
 
-    network, objective = initial_network(config), build_objective(config.flow)
-    hidden = hidden_matrices(network)
+    network, objective = network_of(config).initial(), build_objective(config.flow)
+    hidden = network_of(config).muon_matrices(network)
     optimizers = (
         torch.optim.Muon(
-            hidden, lr=3e-3, weight_decay=0, momentum=config.train.muon_momentum, adjust_lr_fn="match_rms_adamw"
+            hidden, lr=3e-3, weight_decay=decay, momentum=config.train.muon_momentum, adjust_lr_fn="match_rms_adamw"
         ),
-        torch.optim.Adam(set(network.parameters()) - set(hidden), lr=1e-3),
+        jobs.adamw(set(network.parameters()) - set(hidden), decay),
     )
     with training_batches(open_training_set(config.data), seed=0, batch_size=64) as batches:
-        for step, batch in zip(range(config.train.steps), batches, strict=False):
+        for batch in islice(batches, config.train.steps):
             network.zero_grad()
-            objective.loss(network, batch.x, seed=0, step=step, indices=batch.indices).mean().backward()
+            objective(network, *next(Draws(config).training([batch]))).mean().backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), 0.1)
             with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):  # as ours on a CPU, in float32
                 for optimizer in optimizers:
                     optimizer.step()
 
-    initial, found = initial_network(config).state_dict(), read_model(config.output_dir, ema=False).weights
+    initial, found = network_of(config).initial().state_dict(), read_model(config.output_dir, ema=False).weights
     assert hidden
     for name, expected in network.state_dict().items():
         ours, theirs = found[name] - initial[name], expected - initial[name]

@@ -10,8 +10,8 @@ import torch
 from jobs import MLP, small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fmengine import FmengineError, load_config
-from fmengine.store import RunFolder, read_model, write_export
+from fmengine import FmengineError, export, load_config
+from fmengine.store import RunFolder, read_model
 from fmengine.training import train
 
 EVALUATED = "eval.every=4", "eval.held_out_images=5"
@@ -114,7 +114,7 @@ def test_a_failed_evaluation_costs_no_training_and_is_made_up(finished, tmp_path
 
 @pytest.mark.parametrize("layout", [[], ["precision=bf16", jobs.stage(3)]])
 def test_fine_tuning_starts_from_an_exports_exact_weights_with_a_new_optimiser(finished, tmp_path, layout):
-    write_export(finished, tmp_path / "export")
+    export(finished, tmp_path / "export")
     # The first step of a warm-up moves a weight by 1e-8; bf16 would round it by up to 1 part in 512.
     config = small(tmp_path / "run", f"train.init_from={tmp_path / 'export'}", "train.steps=1", "seed=5", *layout)
     jobs.run(2, jobs.train_each, config)
@@ -123,15 +123,34 @@ def test_fine_tuning_starts_from_an_exports_exact_weights_with_a_new_optimiser(f
     torch.testing.assert_close(found["exp_avg"].square() / 10, found["exp_avg_sq"], atol=0, rtol=1e-3)
 
 
-def test_fine_tuning_another_network_names_the_parameter(finished, tmp_path):
-    with pytest.raises(FmengineError, match="do not fit the network"):
+def test_fine_tuning_another_network_names_the_key(finished, tmp_path):
+    with pytest.raises(FmengineError, match="model.kind is 'mlp'"):
         jobs.run(1, jobs.train_each, small(tmp_path / "run", f"train.init_from={finished}", network=MLP))
 
 
-def test_the_last_few_checkpoints_and_the_milestones_are_kept(tmp_path):
+def test_the_last_few_checkpoints_the_milestones_and_an_earlier_end_are_kept(tmp_path):
     often = "train.checkpoint_every=2", "train.keep_checkpoints=2"
     first = small(tmp_path / "run", *often, "train.milestones=[3]", network=MLP)
     without_the_milestone = small(tmp_path / "run", *often, "train.steps=11", network=MLP)
     jobs.run(1, jobs.train_each, first, without_the_milestone)
     names = sorted(path.name for path in Path(first.output_dir, "checkpoints").iterdir())
-    assert names == ["step-00000003", "step-00000010", "step-00000011"]
+    assert names == ["step-00000003", "step-00000006", "step-00000010", "step-00000011"]
+
+
+def test_a_lower_keep_checkpoints_removes_none_that_were_kept_before(tmp_path):
+    first = small(tmp_path / "run", "train.checkpoint_every=1", "train.keep_checkpoints=100", network=MLP)
+    fewer = small(
+        tmp_path / "run", "train.checkpoint_every=1", "train.keep_checkpoints=2", "train.steps=11", network=MLP
+    )
+    jobs.run(1, jobs.train_each, first, fewer)
+    assert RunFolder(tmp_path / "run").checkpoint_steps() == [11, 10, 6, 5, 4, 3, 2, 1]
+
+
+def test_odd_lines_in_the_log_cost_no_row(finished, copy):
+    first, second, third = RunFolder(copy).metrics.read_bytes().splitlines()
+    odd = [b"", b"# caf\xe9", b"[1]", b'{"note": "mine"}', b'{"step": 3, "lo', b"[" * 5000]
+    RunFolder(copy).metrics.write_bytes(b"\r\n".join([b"\xef\xbb\xbf" + first, *odd, second, third]))
+    jobs.run(1, jobs.train_each, small(copy, *EVALUATED, "train.steps=8"))
+    *earlier, last = RunFolder(copy).rows()
+    assert (earlier, last["step"]) == (jobs.rows(finished), 8)
+    assert b"# caf\xe9" in RunFolder(copy).metrics.read_bytes()

@@ -38,6 +38,7 @@ def kill_once(config, folder, draw, moment):
 @pytest.mark.parametrize(("kills", "steps"), [(4, 60), pytest.param(30, 240, marks=pytest.mark.slow)])
 def test_a_run_killed_at_random_equals_an_unbroken_one_bit_for_bit(tmp_path, kills, steps):
     overrides = f"train.steps={steps}", "train.checkpoint_every=3", "eval.every=10", "eval.held_out_images=4"
+    overrides += "model.dropout=0.1", "flow.coupling=ot", "train.weight_decay=0.01"
     unbroken, killed = small(tmp_path / "unbroken", *overrides), small(tmp_path / "killed", *overrides)
     folder, draw = RunFolder(tmp_path / "killed"), random.Random(0)
     torn, reached = 0, []

@@ -19,12 +19,11 @@ from PIL import Image
 
 import fmengine
 from fmengine.config import TrainConfig, load_config
+from fmengine.models import Workload, network_of
 from fmengine.ranks import Ranks
-from fmengine.training import Stepper, choose_layout, train
-from fmengine.training.optimizers import parameter_groups
-from fmengine.training.run import initial_network
-from fmengine.training.schedule import ema_decay, learning_rate
-from fmengine.training.sizing import CPU_ACTIVATION_BYTES, Workload, with_affordable_evaluation
+from fmengine.training import Learner, choose_layout, train
+from fmengine.training.optimizers import ema_decay, learning_rate, parameter_groups
+from fmengine.training.sizing import CPU_ACTIVATION_BYTES, with_affordable_evaluation
 
 
 @pytest.mark.parametrize(
@@ -54,17 +53,17 @@ def test_the_ema_of_a_short_run_forgets_the_start_and_trails_by_a_ninth(updates)
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(batch=st.integers(1, 2048), saved_bytes=st.integers(10**5, 10**10))
 def test_a_batch_is_split_evenly_into_micro_batches_that_fit(batch, saved_bytes):
+    config = load_config({"train": {"batch_size": batch}})
     with mock.patch("torch.cuda.is_available", return_value=False):
-        layout = choose_layout(load_config({"train": {"batch_size": batch}}), Workload(1, 1, saved_bytes), Ranks())
+        layout = choose_layout(config, network_of(config), Workload(1, 1, saved_bytes), Ranks())
     assert layout.micro_batch * layout.accumulation == batch
     assert layout.micro_batch == 1 or layout.micro_batch * saved_bytes <= CPU_ACTIVATION_BYTES
     assert layout.accumulation == 1 or 2 * batch * saved_bytes > CPU_ACTIVATION_BYTES
 
 
 def test_every_parameter_of_a_preset_starts_on_16_bytes_in_the_flat_buffer():
-    with torch.device("meta"):
-        network = initial_network(config := load_config("in128"))
-    (group,) = parameter_groups(config, network)
+    config = load_config("in128")
+    (group,) = parameter_groups(config.train, network_of(config).skeleton(), [])
     assert not (np.cumsum([parameter.numel() for parameter in group["params"]])[:-1] % 8).any()
 
 
@@ -101,7 +100,7 @@ def test_super_resolution_trains_on_a_folder_and_counts_an_unreadable_file(tmp_p
 
 def host_reads_by_step(config):
     """How often fmengine's own code reads a tensor's value on the host, which on a GPU would wait for it."""
-    take, reads = Stepper.__call__, [0]
+    take, reads = Learner.step, [0]
 
     class Counting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -113,7 +112,7 @@ def host_reads_by_step(config):
         reads.append(0)
         return take(*args)
 
-    with mock.patch.object(Stepper, "__call__", take_counted), Counting():
+    with mock.patch.object(Learner, "step", take_counted), Counting():
         train(config)
     return reads[1:]
 
@@ -139,9 +138,10 @@ def test_a_lone_process_stays_on_loopback_prints_little_and_restores_its_surroun
     unchanged, addresses, lines = jobs.run(1, train_twice_and_look_around, *configs)
     assert unchanged
     assert addresses <= {"127.0.0.1", "::1"}
-    assert len(lines) == 2 * 5
-    assert lines[0].endswith("/[red]fp32")
-    assert all(word in lines[2] for word in ("step 2/6", "loss", "img/s", "TFLOP/s", "left"))
+    assert len(lines) == 2 * 6
+    assert "checkerboard" in lines[0]
+    assert lines[1].endswith("/[red]fp32")
+    assert all(word in lines[3] for word in ("step 2/6", "loss", "img/s", "TFLOP/s", "left"))
 
 
 @pytest.mark.parametrize(

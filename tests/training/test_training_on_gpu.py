@@ -9,7 +9,7 @@ import jobs
 import pytest
 import torch
 
-from fmengine.training import Stepper, train
+from fmengine.training import Learner, train
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +38,7 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path):
 
 
 def test_only_deepspeeds_overflow_check_waits_for_the_device_between_log_steps(tmp_path):
-    take, waits = Stepper.__call__, []
+    take, waits = Learner.step, []
 
     def note(message, *_, **__):
         if "called a synchronizing" in str(message):
@@ -50,7 +50,7 @@ def test_only_deepspeeds_overflow_check_waits_for_the_device_between_log_steps(t
         torch.cuda.set_sync_debug_mode("warn" if 2 <= step < 5 else "default")
         return take(stepper, batches, step)
 
-    with warnings.catch_warnings(), mock.patch.object(Stepper, "__call__", take_watched):
+    with warnings.catch_warnings(), mock.patch.object(Learner, "step", take_watched):
         warnings.simplefilter("always")
         warnings.showwarning = note
         try:

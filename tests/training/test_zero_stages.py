@@ -11,11 +11,11 @@ import torch.distributed as dist
 from jobs import MLP, small, stage
 
 from fmengine.data import open_training_set, training_batches
-from fmengine.flow import build_objective, training_pair
+from fmengine.flow import Draws, build_objective
+from fmengine.models import network_of
 from fmengine.store import read_model
-from fmengine.training import Stepper, train
-from fmengine.training.run import initial_network
-from fmengine.training.schedule import ema_decay, learning_rate
+from fmengine.training import Learner, train
+from fmengine.training.optimizers import ema_decay, learning_rate
 
 STAGES = (1, 2, 3)
 # Its default leaves every parameter of so small a network whole on all ranks, which would test nothing.
@@ -24,7 +24,8 @@ LAYOUTS = {
     **{f"stage {number}": [stage(number), SHARD_ALL] for number in STAGES},
     **{f"stage {number}, accumulating": [stage(number), "train.micro_batch_size=2"] for number in STAGES},
     "stage 3, recomputing": [stage(3), SHARD_ALL, "model.activation_checkpointing=true"],
-    "stage 2, offloaded": [stage(2), "deepspeed.zero_optimization.offload_optimizer.device=cpu"],
+    "stage 2, offloaded": [stage(2), jobs.OFFLOAD],
+    "stage 2, round robin": [stage(2), "deepspeed.zero_optimization.round_robin_gradients=true"],
 }
 
 
@@ -37,21 +38,21 @@ def runs(tmp_path_factory):
 
 def plain_loop(config):
     """The same training in float64 with nothing but PyTorch: the weights and their EMA."""
-    network, objective = initial_network(config).double(), build_objective(config.flow)
-    adam = torch.optim.Adam(network.parameters())
+    network, objective = network_of(config).initial().double(), build_objective(config.flow)
+    adam = jobs.adamw(network.parameters(), config.train.weight_decay)
     ema = {name: torch.zeros_like(value) for name, value in network.state_dict().items()}
     dataset = open_training_set(config.data)
     with training_batches(dataset, seed=config.seed, batch_size=config.train.batch_size, flip=True) as batches:
         for step, batch in zip(range(config.train.steps), batches, strict=False):
-            x1, cond = training_pair(config, batch)
 
             def in_float64(x, t, *cond):
                 return network(x.double(), t.double(), *cond)
 
-            objective.loss(in_float64, x1, cond, seed=config.seed, step=step, indices=batch.indices).mean().backward()
+            objective(in_float64, *next(Draws(config).training([batch]))).mean().backward()
             if config.train.max_gradient_norm:
                 torch.nn.utils.clip_grad_norm_(network.parameters(), config.train.max_gradient_norm)
-            adam.param_groups[0]["lr"] = learning_rate(config.train, step)
+            for group in adam.param_groups:
+                group["lr"] = learning_rate(config.train, step)
             adam.step()
             adam.zero_grad()
             decay = ema_decay(config.train, step + 1)
@@ -59,11 +60,13 @@ def plain_loop(config):
     return network.state_dict(), ema
 
 
-@pytest.mark.parametrize("overrides", [[], ["train.max_gradient_norm=0.5", "model.num_classes=3"]])
+@pytest.mark.parametrize(
+    "overrides", [[], ["train.max_gradient_norm=0.5", "model.num_classes=3"], ["train.weight_decay=3"]]
+)
 def test_one_process_matches_a_plain_pytorch_loop(tmp_path, overrides):
     config = small(tmp_path / "run", *overrides)
     jobs.run(1, jobs.train_each, config)
-    initial = initial_network(config).state_dict()
+    initial = network_of(config).initial().state_dict()
     for expected, ema in zip(plain_loop(config), (False, True), strict=True):
         found = read_model(config.output_dir, ema=ema).weights
         moved = [torch.cat([(end[name] - initial[name]).flatten() for name in initial]) for end in (found, expected)]
@@ -106,7 +109,7 @@ def test_bf16_keeps_float32_state_and_resumes_exactly(runs, number):
 
 def elements_sent(*configs):
     """For each config, the float32 and bf16 elements that this rank handed to collectives during its steps."""
-    take, totals = Stepper.__call__, []
+    take, totals = Learner.step, []
 
     def counting(collective):
         def call(*args, **kwargs):
@@ -120,7 +123,7 @@ def elements_sent(*configs):
         with mock.patch.multiple(dist, all_reduce=counting(dist.all_reduce), reduce=counting(dist.reduce)):
             return take(*args)
 
-    with mock.patch.object(Stepper, "__call__", take_counted):
+    with mock.patch.object(Learner, "step", take_counted):
         for config in configs:
             totals.append(Counter())
             train(config)
@@ -135,7 +138,7 @@ def test_by_default_gradients_are_reduced_once_a_step_in_float32(tmp_path):
         for precision in ("fp32", "bf16")
         for micro in (4, 1)
     ]
-    parameters = sum(parameter.numel() for parameter in initial_network(configs[0]).parameters())
+    parameters = sum(parameter.numel() for parameter in network_of(configs[0]).initial().parameters())
     for sent in jobs.run(2, elements_sent, *configs):
         assert set(sent) <= {torch.float32, torch.uint8}
         assert sent[torch.float32] / configs[0].train.steps == pytest.approx(parameters, abs=8)
