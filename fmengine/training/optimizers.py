@@ -25,7 +25,7 @@ def optimizer_for(train: TrainConfig) -> Callable[[Groups], torch.optim.Optimize
     options: dict[str, Any] = {"betas": (0.9, train.adam_beta2), "eps": 1e-8}
     if train.optimizer != "apex-adam":
         kind = Muon if train.optimizer == "muon" else torch.optim.Adam
-        return partial(kind, fused=True, decoupled_weight_decay=True, **options)
+        return partial(kind, fused=True, decoupled_weight_decay=train.weight_decay > 0, **options)
     try:
         import amp_C  # noqa: F401  (apex's CUDA extension, which a Python-only build lacks)
         from apex.optimizers import FusedAdam

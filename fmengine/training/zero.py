@@ -391,14 +391,32 @@ def _start(
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # type: ignore[attr-defined]
     # Stage 3 calls collectives by names that torch has deprecated, and would be told so at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    # It prints memory reports whatever its log level.
-    with redirect_stdout(io.StringIO()):
+    settings = _Watched(_merged(ours, theirs))
+    with redirect_stdout(io.StringIO()):  # it prints memory reports whatever its log level
         _check_settings(ours, theirs)
         with _blaming(theirs):
-            settings = _merged(ours, theirs)
-            return deepspeed.initialize(
+            engine, *_ = deepspeed.initialize(
                 model=module, model_parameters=groups, optimizer=optimizer_for, config=settings
-            )[0]
+            )
+        if unread := theirs.keys() - settings.read:
+            engine.destroy()
+            raise FmengineError(f"Bad config: DeepSpeed does not read deepspeed.{min(unread)}. Correct or remove it.")
+    return engine
+
+
+class _Watched(Settings):
+    """Notes which keys are looked up, since DeepSpeed passes over a top-level key that it does not know."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default
 
 
 def _check_settings(ours: Settings, theirs: Settings) -> None:

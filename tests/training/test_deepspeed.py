@@ -62,7 +62,7 @@ BAD_SETTINGS = {
     "communication_data_type": "fp7",
     "data_types": "3",
     "data_types.grad_accum_dtype": "wide",
-    "gradient_predivide_factor": "half",
+    "steps_per_prnt": "10",
     "steps_per_print": "often",
     "wall_clock_breakdown": "[1]",
 }
