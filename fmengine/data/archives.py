@@ -378,8 +378,9 @@ class _RowGroup(NamedTuple):
 
 
 class ParquetFiles(ImageFiles):
-    """Parquet gives up an image only with the hundreds beside it. So each row group is copied into the cache the first
-    time that any rank needs it: where each image starts and ends, and then the images' bytes.
+    """Parquet gives up an image only together with the hundreds in its row group.
+
+    So a group is copied into the cache when any rank first needs it: the bounds of its images, and then their bytes.
     """
 
     has_file_names = False
@@ -389,6 +390,10 @@ class ParquetFiles(ImageFiles):
         self._groups: list[_RowGroup] = []
         self._locks = [threading.Lock() for _ in range(64)]
         self._copied: set[int] = set()
+        try:
+            cache = cache_folder("parquet")
+        except OSError as error:
+            raise _cannot_unpack(root, error) from None
         values: list[object] = []
         counts, class_names = [], {}
         for file in self._files:
@@ -397,7 +402,7 @@ class ParquetFiles(ImageFiles):
                 label_column, class_names[file] = _label_column(parquet.schema_arrow)
                 counts.append(parquet.metadata.num_rows)
                 values += parquet.read([label_column])[0].to_pylist() if label_column else [None] * counts[-1]
-                folder = cache_folder("parquet") / _identity(file)
+                folder = cache / _identity(file)
                 for number in range(parquet.num_row_groups):
                     rows = parquet.metadata.row_group(number).num_rows
                     self._groups.append(_RowGroup(file, number, rows, column, folder / str(number)))
@@ -435,10 +440,7 @@ class ParquetFiles(ImageFiles):
                         self._copy(group)
                         self._copied.add(index)
         except OSError as error:
-            raise FmengineError(
-                f"Cannot unpack {group.file} into {group.copy.parents[1]}: {error.strerror}. "
-                "Set FMENGINE_CACHE to a disk with room."
-            ) from None
+            raise _cannot_unpack(group.file, error) from None
         return data
 
     def release(self, entry: int) -> None:
@@ -468,6 +470,12 @@ class ParquetFiles(ImageFiles):
                 raise FmengineError(f"{group.file} has fewer rows than it claims. Download or save it again.")
             copy.seek(0)
             copy.write(np.array(bounds, "<i8").data)
+
+
+def _cannot_unpack(file: Path, error: OSError) -> FmengineError:
+    return FmengineError(
+        f"Cannot unpack {file} into the cache: {error.strerror}. Set FMENGINE_CACHE to a writable folder with room."
+    )
 
 
 def _read_group(group: _RowGroup) -> Iterator[Any]:

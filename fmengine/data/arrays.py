@@ -89,8 +89,11 @@ class ArrayDataset(Dataset):
         return int(self._ends[-1])
 
     def reader(self, device: torch.device) -> Reader:
+        def fit_to(values: np.ndarray) -> np.ndarray:
+            return np.ascontiguousarray(values) if values.ndim == 2 else fit(values, self.sample_shape)
+
         def read(positions: np.ndarray) -> Rows:
-            pieces = [x if x.ndim == 2 else fit(x, self.sample_shape) for x in self._gather_pieces(positions)]
+            pieces = [fit_to(values) for values in self._gather_pieces(positions)]
             values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             return Rows(upload(self.for_batch(values, positions), device), np.ones(len(positions), bool))
 

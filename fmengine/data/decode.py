@@ -9,6 +9,7 @@ import contextlib
 import errno
 import io
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
@@ -31,6 +32,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "PPM", "AVI
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2  # TIFF's photometric interpretations
 _DEEP_PNG_CHANNELS = {"I;16B": 1, "LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}
+_16_BITS = np.dtype(np.uint16)
+_16_BIT_JPEG_2000 = re.compile(rb"\xff\x4f\xff\x51.{38}\x0f", re.DOTALL)  # the SIZ segment, up to the first depth
 _SRGB_WITHIN_LEVELS = 2  # the many published sRGB profiles differ by their rounding
 
 
@@ -113,8 +116,19 @@ class ImageFile:
         if self._as_version_1:
             return None
         if image.format == "PNG":
-            return np.dtype(np.uint16) if image.tile and image.tile[0].args in _DEEP_PNG_CHANNELS else None
-        return np.dtype(np.float32) if image.mode == "F" else np.dtype(np.uint16) if image.mode[0] == "I" else None
+            return _16_BITS if image.tile and image.tile[0].args in _DEEP_PNG_CHANNELS else None
+        if image.mode == "F":
+            return np.dtype(np.float32)
+        return _16_BITS if image.mode[0] == "I" or self._is_16_bit_colour() else None
+
+    def _is_16_bit_colour(self) -> bool:
+        """Of a PPM or a JPEG 2000, which Pillow calls plain RGB. It keeps no note of the second's depth."""
+        if self.image.mode != "RGB" or self.image.format not in ("PPM", "JPEG2000"):
+            return False
+        if self.image.format == "PPM":
+            return self.image.tile[0][::3] == ("ppm", ("RGB", 65535))
+        self._file.seek(0)
+        return _16_BIT_JPEG_2000.search(self._file.read(2**16)) is not None
 
     def stored(self) -> Decoded:
         """Every channel, at full depth."""
@@ -123,15 +137,18 @@ class ImageFile:
         with _blaming_the_file():
             if self._pages:
                 return _tiff_values(self._pages, self._frame)
-            header = self.header()
-            if self.image.format == "PNG":
-                self._file.seek(0)
+            image, header = self.image, self.header()
+            self._file.seek(0)
+            if image.format == "PNG":
                 # A colour marked as transparent comes as a further channel, which the file does not have.
                 values = np.atleast_3d(imagecodecs.png_decode(self._file.read()))[..., : header.channels]
+            elif image.mode != "RGB":
+                values = np.atleast_3d(np.array(image, header.dtype))
+            elif image.format == "PPM":
+                values = np.ndarray((*header.sides, 3), ">u2", self._file.read(), image.tile[0].offset).astype(_16_BITS)
             else:
-                values = np.atleast_3d(np.array(self.image, header.dtype))
-            has_exif = "exif" in self.image.info
-            return Decoded(_upright(values, orientation(self.image) if has_exif else 1), profile_of(self.image))
+                values = imagecodecs.jpeg2k_decode(self._file.read())
+            return Decoded(_upright(values, orientation(image) if "exif" in image.info else 1), profile_of(image))
 
     def shown(self) -> Decoded:
         """uint8, grey or RGB. Of an animation, the first frame."""

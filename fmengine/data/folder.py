@@ -72,7 +72,7 @@ class Names:
 
     def ending_in(self, suffixes: tuple[str, ...]) -> list[int]:
         """Their positions, whatever the case."""
-        if not re.search("|".join(map(re.escape, suffixes)).encode(), self._buffer, re.IGNORECASE):
+        if not re.search(rf"\.(?i:{'|'.join(suffix[1:] for suffix in suffixes)})".encode(), self._buffer):
             return []
         return [position for position, name in enumerate(self) if name.lower().endswith(suffixes)]
 
@@ -114,14 +114,19 @@ class ImageFiles(ABC):
         """Every name, and a piece of some of the files: opening a million would take minutes on a shared disk."""
         for name in self.names:
             yield canonical(name).encode(errors="surrogateescape") + b"\0"
-        yield from pool.map(self._piece, spread(len(self.names), FILES_HASHED).tolist())
+        for pieces in pool.map(self.pieces, spread(len(self.names), FILES_HASHED).tolist()):
+            yield from pieces
 
-    def _piece(self, entry: int) -> bytes:
+    def pieces(self, entry: int, count: int = 1, often: bool = False) -> list[bytes]:
+        """Evenly spaced in the file, so that a single one is from its middle."""
+        pieces = []
         if os.path.splitext(self.names[entry])[1].lower() not in UNSUPPORTED_SUFFIXES:
-            with contextlib.suppress(Unreadable), self.open(entry) as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - BYTES_HASHED_EACH, 0) // 2)
-                return file.read(BYTES_HASHED_EACH)
-        return b""
+            with contextlib.suppress(Unreadable), self.open(entry, often) as file:
+                room = max(file.seek(0, os.SEEK_END) - BYTES_HASHED_EACH, 0)
+                for number in range(1, count + 1):
+                    file.seek(room * number // (count + 1))
+                    pieces.append(file.read(BYTES_HASHED_EACH))
+        return pieces
 
 
 class FolderFiles(ImageFiles):
@@ -132,8 +137,10 @@ class FolderFiles(ImageFiles):
         with _opened(f"{self.root}/{self.names[entry]}", buffering=0) as file:
             return file.read()
 
-    def open(self, entry: int, often: bool = False) -> contextlib.AbstractContextManager[IO[bytes]]:  # type: ignore[override]
-        return _opened(f"{self.root}/{self.names[entry]}", buffering=-1)
+    @contextlib.contextmanager
+    def open(self, entry: int, often: bool = False) -> Iterator[IO[bytes]]:
+        with _opened(f"{self.root}/{self.names[entry]}", buffering=-1) as file:
+            yield file
 
 
 @contextlib.contextmanager
@@ -276,8 +283,14 @@ def _lone_class(root: Path, folder: str, count: int) -> Labels:
     """The one folder that holds every image is their class, unless it only wraps an archive or names a split."""
     parts = folder.split("/")
     parts = parts[1:] if root.is_file() and parts[0] == root.name.partition(".")[0] else parts
-    names = [part for part in parts if part.lower() not in _NOT_CLASS_NAMES and parse_split(part)[1]]
+    names = [part for part in parts if part and part.lower() not in _NOT_CLASS_NAMES and not _is_split(part)]
     return named(np.zeros(count, np.int64), names[-1:]) if names else NO_LABELS
+
+
+def _is_split(name: str) -> bool:
+    """Such as val or train2017, but not bullet_train."""
+    split, rest = parse_split(name)
+    return split is not None and (rest in _NOT_CLASS_NAMES or not any(map(str.isalpha, rest)))
 
 
 def _listed(tree: Tree, prefix: str, text: bytes, names: Names) -> tuple[Names, Labels] | None:

@@ -1,5 +1,6 @@
 """A data set of encoded images, wherever they are kept: what depth and shape it has, and how a batch is decoded."""
 
+import contextlib
 import io
 import logging
 import os
@@ -28,14 +29,16 @@ from fmengine.data.decode import (
     tiff_frames,
     to_srgb,
 )
-from fmengine.data.folder import ImageFiles
+from fmengine.data.folder import FILES_HASHED, ImageFiles
 from fmengine.errors import FmengineError
 from fmengine.resize import can_convert, fit
 
 log = logging.getLogger(__name__)
 
 _FILES_PROBED = 256
-_MOST_PICTURES_AMONG_DEEP = 0.1
+_STACKS_HASHED = 8
+_LEAD_THAT_ENDS_THE_PROBE = 16
+_DEEP_FILES_A_STRAY = 10
 _MOST_GUESSES_NAMED = 10
 _REFUSALS_BEFORE_BLAMING_DALI = 16
 
@@ -100,6 +103,8 @@ class ImageDataset(Dataset):
             yield self.dtype.name.encode()
         with ThreadPoolExecutor(self.threads) as pool:
             yield from self._files.content(pool)
+        for entry in list(self._stacks)[:_STACKS_HASHED]:  # one piece would say little of a set that is one file
+            yield from self._files.pieces(entry, FILES_HASHED // _STACKS_HASHED, often=True)
 
     def _locate(self, position: int) -> tuple[int, int]:
         """Which file, and which of its samples."""
@@ -137,24 +142,21 @@ class ImageDataset(Dataset):
         return entry, self._stacks[entry][number] if entry in self._stacks else None
 
     def _probe(self) -> _Storage | None:
-        """From some of the headers. Any more than a few strays make it a set of 8-bit pictures."""
+        """From some of the headers. 16-bit files can join 8-bit pictures, so they prevail only over a few strays."""
         positions = spread(len(self), _FILES_PROBED)
-        share = 0.5 if self._request.deep else _MOST_PICTURES_AMONG_DEEP
         deep: list[_Storage] = []
         pictures = 0
         for position in np.random.default_rng(0).permutation(positions).tolist():
-            try:
+            with contextlib.suppress(Unreadable):
                 _, channels, dtype = self._header(position)
-            except Unreadable:
-                continue
-            if dtype is not None and (dtype == PIXELS or self._request.deep is not False):
-                deep.append(_Storage(dtype, channels))
-                continue
-            pictures += 1
-            are_strays = self._request.deep or are_few(pictures * len(self) / len(positions), len(self))
-            if pictures > share * len(positions) or not are_strays:
-                return None
-        if not deep:
+                if dtype is not None and (dtype == PIXELS or self._request.deep is not False):
+                    deep.append(_Storage(dtype, channels))
+                elif (pictures := pictures + 1) >= len(deep) + _LEAD_THAT_ENDS_THE_PROBE:
+                    return None
+        are_strays = _DEEP_FILES_A_STRAY * pictures <= len(deep)
+        are_strays = are_strays and are_few(pictures * len(self) / len(positions), len(self))
+        unable_to_join = sum(bool(self._request.deep) or not _can_be_picture(*storage) for storage in deep)
+        if not deep or not (are_strays or unable_to_join > pictures):
             return None
         usual = Counter(deep).most_common(1)[0][0]
         alike = [
@@ -166,7 +168,7 @@ class ImageDataset(Dataset):
         return _Storage(np.result_type(*{other.dtype for other in alike}), max(other.channels for other in alike))
 
     def _shape(self) -> tuple[int, ...]:
-        request = self._request.for_deep_data() if self.deep else self._request
+        request = self._request.for_deep_data() if self.deep or self._storage else self._request
         sides, all_grey = request.sides, False
         if sides is None:
             sides, all_grey = self._shared_sides(fallback=self._request.sides)
@@ -200,7 +202,7 @@ class ImageDataset(Dataset):
         """A file that is stored unlike the rest has no known scale beside them."""
         _, channels, dtype = header
         if self._storage is None:
-            fits, rest = dtype is None or (dtype == np.uint16 and channels <= 4), "8-bit pictures"
+            fits, rest = dtype is None or _can_be_picture(dtype, channels), "8-bit pictures"
         else:
             usual = self._storage
             fits = dtype is not None and (dtype == usual.dtype or dtype.kind == usual.dtype.kind == "f")
@@ -267,6 +269,10 @@ def finished(decoded: Decoded, shape: tuple[int, ...], convert_profile: bool) ->
     if convert_profile and values.dtype in (np.uint8, np.uint16) and (convert := to_srgb(profile, channels)):
         values = convert(fit(values[None], (channels, *shape[1:]))[0])
     return fit(values[None], shape)
+
+
+def _can_be_picture(dtype: np.dtype, channels: int) -> bool:
+    return dtype == np.uint16 and channels <= 4
 
 
 def _in_words(dtype: np.dtype, channels: int) -> str:

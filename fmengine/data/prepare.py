@@ -149,7 +149,7 @@ def _describe(dataset: Dataset, colour_profiles: str | None) -> Contents:
 
 
 def _same_job(first: Contents, second: Contents) -> bool:
-    fields = {"shape", "resize_filter", "colour_profiles", "source_fingerprint", "source_revision"}
+    fields = {"shape", "class_names", "resize_filter", "colour_profiles", "source_fingerprint", "source_revision"}
     return first.model_dump(include=fields) == second.model_dump(include=fields)
 
 

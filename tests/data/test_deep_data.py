@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -51,7 +52,7 @@ def test_an_unclear_axis_order_is_asked_for(shape):
 
 
 def test_tables_are_never_flipped_or_resized(tmp_path):
-    table = RANDOM.normal(size=(9, 3))
+    table = RANDOM.normal(size=(3, 9)).T  # column by column in memory, as pandas gives it
     np.savez(tmp_path / "table.npz", x=table, y=np.arange(9))
     assert "9 rows of 3 float64 columns" in str(prepare(tmp_path / "table.npz", tmp_path / "out"))
     for dataset in (open_dataset(tmp_path / "table.npz", 32), open_dataset(tmp_path / "out")):
@@ -138,6 +139,8 @@ DEEP_FILES = {
     **{f"{channels} channels.png": (TWELVE_BITS[..., :channels], png_16) for channels in (1, 2, 3, 4)},
     "grey.tif": (TWELVE_BITS[..., :1], lambda x: encoded(Image.fromarray(x[..., 0]), "TIFF", compression="tiff_lzw")),
     "grey.pgm": (TWELVE_BITS[..., :1], lambda x: b"P5 20 12 65535 " + x.astype(">u2").tobytes()),
+    "rgb.ppm": (TWELVE_BITS[..., :3], lambda x: b"P6 20 12 65535 " + x.astype(">u2").tobytes()),
+    "rgb.jp2": (TWELVE_BITS[..., :3], lambda x: imagecodecs.jpeg2k_encode(x, reversible=True, bitspersample=16)),
     "float.tif": (FIELD[..., :1], lambda x: encoded(Image.fromarray(x[..., 0]), "TIFF")),
     "rgb.tif": (TWELVE_BITS[..., :3], lambda x: tiff(x, byteorder=">")),
     "bands.tif": (FIELD, lambda x: tiff(x, planarconfig="contig", compression="zlib")),
@@ -233,6 +236,17 @@ def test_strays_among_deep_files_are_named_and_left_out(tmp_path):
         assert set(dataset.skipped) == set(strays)
     write(tmp_path, {"larger.png": png_16(np.ones((30, 30, 1)))})
     assert open_dataset(tmp_path, 8, 3, suggested=("image_size", "channels")).sample_shape == (1, 8, 8)
+
+
+def test_a_few_floats_outweigh_their_preview(tmp_path):
+    write(tmp_path, {f"{i}.tif": tiff(FIELD[i, ..., 0]) for i in range(2)} | {"preview.jpg": encoded(picture())})
+    assert np.array_equal(read_all(open_dataset(tmp_path)), FIELD[:2, ..., :1])
+
+
+def test_the_fingerprint_of_a_stack_notices_any_page(tmp_path):
+    pages = [noise(9, 100, 100) for _ in range(3)]
+    pages[1][0], pages[2][8] = 0, 0
+    assert len({open_dataset(write(tmp_path, {"x.tif": tiff(x)}) / "x.tif").fingerprint for x in pages}) == 3
 
 
 def test_real_16_bit_files_agree_with_pillow_in_their_high_byte(shared_data, tmp_path):

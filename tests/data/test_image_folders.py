@@ -153,7 +153,7 @@ def test_a_dataset_json_that_is_incomplete_damaged_or_another_programs(tmp_path,
             opened(text)
 
 
-@pytest.mark.parametrize(("folder", "names"), [("fox", ("fox",)), ("test/fox/images", ("fox",)), ("val", ())])
+@pytest.mark.parametrize(("folder", "names"), [("fox", ("fox",)), ("test/fox/images", ("fox",)), ("val2017", ())])
 def test_a_lone_class_folder_has_its_name(tmp_path, folder, names):
     dataset = open_dataset(write(tmp_path, {f"{folder}/{i}.jpg": JPEG for i in range(2)}), 8)
     assert (dataset.class_names, dataset.num_classes) == (names, len(names) or None)
