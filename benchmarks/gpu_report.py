@@ -1,6 +1,7 @@
-"""Run the GPU tests and the benchmarks in under 8 minutes, and set the results beside the H100 targets.
+"""Run the benchmarks and the GPU tests for 9 minutes, headline first, and set the results beside the H100 targets.
 
-Each part is a process with a time limit, so one that fails or hangs loses nothing else.
+Each part is a process with a time limit, so one that fails or hangs loses nothing else. What there was no time for
+is listed, and --parts runs it.
 """
 
 import argparse
@@ -10,65 +11,66 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import harness
-from harness import ROOT, Row
+from harness import FAILED, OUT_OF_TIME, ROOT, Row
 from targets import TARGETS
 
 # isort: split
 from fmengine.files import replacing
 
+BUDGET_SECONDS = 520  # with this script's own imports, 9 minutes
+LEAST_SECONDS = 30  # a part would spend less than this on starting
+START_AND_STOP_SECONDS = 20
+NO_TIME = "left out: no time"
 GRACE_SECONDS = 5  # between the request to stop and the kill
 
 
 @dataclass(frozen=True)
 class Part:
-    share: float  # of the time; what one part leaves unused goes to those after it
+    seconds: float
+    """What it may take while time lasts. Time beyond the sum of these is shared in proportion."""
     command: tuple[str, ...]
     needs: tuple[str, ...] = ()
     by_default: bool = True
 
 
 PARTS = {
+    "sweep": Part(300, ("benchmarks/kernel_microbench.py", "--sweep"), by_default=False),  # first, for all to use
+    "headline": Part(BUDGET_SECONDS, ("benchmarks/train_throughput.py", "--parts", "headline")),
+    "sampling": Part(300, ("benchmarks/nfe_throughput.py", "--parts", "presets", "equal-error")),
+    "kernels": Part(120, ("benchmarks/kernel_microbench.py",)),
     # tests/evaluation has no GPU test, and imports packages that nothing here needs.
     "tests": Part(
-        100, ("-m", "pytest", "-v", "-m", "gpu", "--ignore=tests/evaluation"), needs=("pytest", "hypothesis")
+        180, ("-m", "pytest", "-v", "-m", "gpu", "--ignore=tests/evaluation"), needs=("pytest", "hypothesis")
     ),
-    "sweep": Part(300, ("benchmarks/kernel_microbench.py", "--sweep"), by_default=False),
-    "training": Part(150, ("benchmarks/train_throughput.py",), needs=("deepspeed",)),
-    "kernels": Part(85, ("benchmarks/kernel_microbench.py",)),
-    "sampling": Part(90, ("benchmarks/nfe_throughput.py",)),
-    "input": Part(25, ("benchmarks/input_throughput.py",), needs=("nvidia.dali",)),
+    "training": Part(400, ("benchmarks/train_throughput.py", "--parts", "others")),
+    "input": Part(40, ("benchmarks/input_throughput.py",), needs=("nvidia.dali",)),
 }
-
-
-def installed(module: str) -> bool:
-    with suppress(ModuleNotFoundError):  # raised when the parent package is absent too
-        return find_spec(module) is not None
-    return False
 
 
 def run_limited(command: list[str], log: Path, seconds: float, environment: dict[str, str]) -> str:
     """Run a command and say how it ended. Neither it nor a child of it outlives the call."""
-    with log.open("wb") as output:
+    with log.open("ab", buffering=0) as output:
+        output.write(f"\n$ {' '.join(command)}\n".encode())
         process = subprocess.Popen(
             command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
         )
     try:
         status = process.wait(max(0, seconds - GRACE_SECONDS))
-        return f"failed with status {status}" if status else "ok"
+        return f"{FAILED} with status {status}" if status else "ok"
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGINT)  # on which pytest still writes its results
         with suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
-        return "out of time"
+        return OUT_OF_TIME
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -76,52 +78,71 @@ def run_limited(command: list[str], log: Path, seconds: float, environment: dict
 
 
 def read_results(file: Path) -> dict[str, Any]:
-    """The headline figures that a part left, however it ended."""
+    """What a part left, however it ended."""
     if not file.exists():
         return {}
     if file.suffix == ".json":
-        return json.loads(file.read_bytes())["headline"]
+        results = json.loads(file.read_bytes())
+        return {key: results[key] for key in ("headline", "left_out", "rows") if key in results}
     tests = [{child.tag for child in test} for test in ElementTree.parse(file).iter("testcase") if test.get("name")]
     failed, skipped = (sum(bool(test & tags) for test in tests) for tags in ({"failure", "error"}, {"skipped"}))
-    return {"tests_passed": len(tests) - failed - skipped, "tests_failed": failed, "tests_skipped": skipped}
+    counts = {"tests_passed": len(tests) - failed - skipped, "tests_failed": failed, "tests_skipped": skipped}
+    return {"headline": counts}
 
 
-def run_part(name: str, seconds: float, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+def run_part(name: str, seconds: float, args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    """Its status, and its results."""
     part = PARTS[name]
-    if missing := [module for module in part.needs if not installed(module)]:
-        return f"skipped: needs {', '.join(missing)}", {}
+    if missing := [module for module in part.needs if not harness.installed(module)]:
+        return {"status": f"left out: needs {', '.join(missing)}"}
+    if seconds < LEAST_SECONDS:
+        return {"status": NO_TIME}
     environment = os.environ | {"PYTHONUNBUFFERED": "1"}
     if name == "tests":
-        results = args.out / "tests.xml"
+        results = scratch / "tests.xml"
         # Most of the tests' time goes on compiling kernels, which workers do side by side.
-        workers = ["-n", "4"] if installed("xdist") and not args.rehearse else []
+        workers = ["-n", "4"] if harness.installed("xdist") and not args.rehearse else []
         flags = [f"--junitxml={results}", "--continue-on-collection-errors", *workers]
     else:
-        results = args.out / f"{name}.json"
-        # A benchmark starts nothing new after its budget; the rest is for its imports and its last measurement.
-        flags = ["--json", str(results), "--budget", f"{0.75 * seconds:.0f}"]
+        results = scratch / f"{name}.json"
+        # A benchmark's own clock starts after its imports, and it should stop before it has to be stopped.
+        flags = ["--json", str(results), "--budget", f"{max(seconds / 2, seconds - START_AND_STOP_SECONDS):.0f}"]
         flags += ["--rehearse"] * args.rehearse + ["--slow"] * args.slow
     if args.rehearse:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "FMKERNELS_TUNING_DIR": str(args.out)}
-    status = run_limited([sys.executable, *part.command, *flags], args.out / f"{name}.log", seconds, environment)
+    status = run_limited([sys.executable, *part.command, *flags], args.out / "report.log", seconds, environment)
     try:
-        return status, read_results(results)
-    except (ValueError, KeyError, ElementTree.ParseError):
-        return f"failed: {results.name} is unreadable", {}
+        found = read_results(results)
+    except (ValueError, ElementTree.ParseError):
+        return {"status": f"{FAILED}: {results.name} is unreadable"}
+    if count := len(found.get("left_out", ())):
+        status = f"{'' if status == 'ok' else f'{status}; '}left out {count} case{'s' * (count > 1)}"
+    return {"status": status, **found}
 
 
 def summary(report: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version)
+    parts = report["parts"]
+    figures = [{"figure": name, "value": value} for name, value in report["headline"].items()]
+    left_out = [
+        f"- {part['part']}, {line}" for part in parts for line in harness.left_out_lines(part.get("left_out", {}))
+    ]
     sections = [
         f"# {report['gpu'] or 'Rehearsal on a CPU: its figures say nothing about speed'}",
         f"Commit {report['commit']}; {versions}",
-        harness.table(report["parts"]),
-        harness.table(
-            [{"figure": name, "value": value} for name, value in report["headline"].items()], ("figure", "value")
-        ),
+        harness.table(figures, ("figure", "value")),
         harness.table(report["targets"]),
+        harness.table(parts, ("part", "status", "seconds")),
     ]
+    if left_out:
+        sections += ["Cases left out:", "\n".join(left_out)]
+    if short := [part["part"] for part in parts if _was_short_of_time(part)]:
+        sections.append(f"Time ran short for `--parts {' '.join(short)}`: run them again, a few at a time.")
     return "\n\n".join(sections) + "\n"
+
+
+def _was_short_of_time(part: dict[str, Any]) -> bool:
+    return part["status"].startswith((NO_TIME, OUT_OF_TIME)) or OUT_OF_TIME in part.get("left_out", {}).values()
 
 
 def save(report: dict[str, Any], args: argparse.Namespace) -> None:
@@ -146,7 +167,7 @@ def parse() -> argparse.Namespace:
     if args.out.is_file() or any(args.out.glob("*")):
         parser.error(f"{args.out} is not an empty folder; choose another --out")
     if math.isinf(args.budget):
-        args.budget = 3600 if args.slow else max(450, sum(PARTS[name].share for name in args.parts))
+        args.budget = 3600 if args.slow else BUDGET_SECONDS
     return args
 
 
@@ -155,21 +176,23 @@ def main() -> int:
     deadline = time.monotonic() + args.budget
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled job stops its running part
     args.out.mkdir(parents=True, exist_ok=True)
-    parts: list[Row] = []
+    names = [name for name in PARTS if name in args.parts]
+    parts: list[Row] = [{"part": name, "status": NO_TIME} for name in names]
     report = {**harness.environment(), "headline": {}, "parts": parts}
     if args.rehearse:
         report["gpu"] = None
-    names = [name for name in PARTS if name in args.parts]
     for index, name in enumerate(names):
         start = time.monotonic()
-        seconds = (deadline - start) * PARTS[name].share / sum(PARTS[later].share for later in names[index:])
-        print(f"{name}: up to {seconds:.0f} s, logged in {args.out / name}.log", flush=True)
-        status, figures = run_part(name, seconds, args)
-        parts.append({"part": name, "status": status, "seconds": time.monotonic() - start})
-        report["headline"] |= figures
+        left, wanted = deadline - start, PARTS[name].seconds
+        seconds = min(left, wanted * max(1, left / sum(PARTS[later].seconds for later in names[index:])))
+        print(f"{name}: up to {seconds:.0f} s, logged in {args.out / 'report.log'}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            results = run_part(name, seconds, args, Path(scratch))
+        report["headline"] |= results.pop("headline", {})
+        parts[index] |= {"seconds": time.monotonic() - start, **results}
         save(report, args)
     print(summary(report))
-    return int(any(part["status"].startswith(("failed", "out of time")) for part in parts))
+    return int(any(part["status"].startswith((FAILED, OUT_OF_TIME)) for part in parts))
 
 
 if __name__ == "__main__":

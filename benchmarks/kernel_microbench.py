@@ -1,4 +1,4 @@
-"""Time each kernel, forward plus backward, at every shape of the presets and beside its rivals.
+"""Time each kernel, forward plus backward, at every shape of the presets and beside its baselines.
 
 With --sweep, first try every launch setting and store the best for this model of GPU. With no GPU, toy sizes run in
 Triton's interpreter: that checks this script and says nothing about speed.
@@ -11,9 +11,9 @@ from contextlib import nullcontext
 import torch
 
 import harness
-from harness import DEVICE, Report, Row
+from harness import DEVICE, FAILED, ON_GPU, Report, Row
 
-if DEVICE.type != "cuda":
+if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 from fmkernels.fp8_conv import has_fp8
@@ -29,7 +29,7 @@ COMPILED_SHAPES = (
     Shape("group_norm", 32, 512, 32),
     Shape("group_norm", 8, 1024, 32),
 )
-COLUMNS = ("op", "shape", "ours_us", "gb_s", "tflop_s", "share_of_ceiling", "best_rival", "speedup", "error", "failed")
+COLUMNS = ("op", "shape", "ours_us", "gb_s", "tflop_s", "share_of_ceiling", "best_baseline", "speedup", "error")
 
 
 def time_ours(case: cases.Case, ceiling: dict[str, float]) -> Row:
@@ -37,7 +37,7 @@ def time_ours(case: cases.Case, ceiling: dict[str, float]) -> Row:
     with record_launches() as launches:
         results = step()
     flops, moved = sum(each.flops for each in launches), sum(each.bytes_moved for each in launches)
-    error = relative_error(results, case.step(next(iter(case.rivals.values())))())
+    error = relative_error(results, case.step(next(iter(case.baselines.values())))())
     seconds = device_seconds(step)
     row = {"batch": len(case.inputs[0]), "ours_us": seconds * 1e6, "error": error}
     if flops:
@@ -47,28 +47,33 @@ def time_ours(case: cases.Case, ceiling: dict[str, float]) -> Row:
     return row | {"gb_s": rate, "share_of_ceiling": rate / ceiling["copy_gb_s"], "passes": passes}
 
 
-def time_rivals(case: cases.Case, ours_us: float, compile_too: bool) -> Row:
+def time_baselines(case: cases.Case, ours_us: float, compile_too: bool) -> Row:
     times, failures = {}, {}
-    for name, rival in case.rivals.items():
+    for name, baseline in case.baselines.items():
         if name != "compiled" or compile_too:
             try:
-                times[name] = device_seconds(case.step(rival)) * 1e6
-            except Exception as error:  # a rival that refuses this shape must not cost the other figures
+                times[name] = device_seconds(case.step(baseline)) * 1e6
+            except Exception as error:  # a baseline that refuses this shape must not cost the other figures
                 failures[name] = repr(error)[:200]
     best = min(times, key=times.__getitem__)
-    return {"rivals_us": times, "rival_failures": failures, "best_rival": best, "speedup": times[best] / ours_us}
+    return {
+        "baselines_us": times,
+        "baseline_failures": failures,
+        "best_baseline": best,
+        "speedup": times[best] / ours_us,
+    }
 
 
 def headline(rows: list[Row]) -> dict[str, float]:
     """Each figure is that of the worst preset shape timed, or the total over in128's shapes."""
-    rows = [row for row in rows if row["presets"] and "failed" not in row]
+    rows = [row for row in rows if row["presets"]]
     speedups: dict[str, list[float]] = {}
     for row in rows:
         if row["op"] == "attention":
             speedups.setdefault(f"attention_{row['pixels']}_speedup", []).append(row["speedup"])
         elif row["op"] == "fp8_conv":
             speedups.setdefault("fp8_conv_speedup", []).append(row["speedup"])
-        elif compiled_us := row["rivals_us"].get("compiled"):
+        elif compiled_us := row["baselines_us"].get("compiled"):
             speedups.setdefault("group_norm_speedup_compiled", []).append(compiled_us / row["ours_us"])
     figures = {name: min(values) for name, values in speedups.items()}
     if norms := [row for row in rows if row["op"] == "group_norm" and "in128" in row["presets"]]:
@@ -82,6 +87,7 @@ def run_sweep(todo: list[Shape], report: Report) -> Table:
     path = table_path()
     table = Table.read(path) if path.exists() else Table()
     done: set[str] = set()
+    report.expect(f"sweep of {shape.op} {shape}" for shape in todo)
     for shape in todo:
         if report.seconds_left < 0:
             break
@@ -90,6 +96,8 @@ def run_sweep(todo: list[Shape], report: Report) -> Table:
         if shape.op == "attention":
             sweep.race_attention(shape, case, table)
         table.write(path)
+        del report.left_out[f"sweep of {shape.op} {shape}"]
+        report.save()
     print(f"Swept {len(done)} problems; {len(table.settings)} differ from their defaults. Saved in {path}")
     return table
 
@@ -103,12 +111,13 @@ def run_timings(users: dict[Shape, list[str]], report: Report, compile_all: bool
         try:
             case = cases.build(shape)
             row |= time_ours(case, ceiling)
-            row |= time_rivals(case, row["ours_us"], compile_all or shape in COMPILED_SHAPES)
+            row |= time_baselines(case, row["ours_us"], compile_all or shape in COMPILED_SHAPES)
         except Exception as error:  # recorded, and the exit status says so
-            row["failed"] = repr(error)[:200]
-        report.headline = (
-            ceiling | headline([*report.rows, row]) | {"kernel_shapes_left": len(users) - len(report.rows) - 1}
-        )
+            report.left_out[f"{shape.op} {shape}"] = f"{FAILED} ({error!r:.200})"
+            report.save()
+            continue
+        del report.left_out[f"{shape.op} {shape}"]
+        report.headline = ceiling | headline([*report.rows, row])
         report.add(**row)
 
 
@@ -119,16 +128,17 @@ def main() -> int:
     args = parser.parse_args()
     report = Report(args.json, args.budget)
     torch.backends.cudnn.benchmark = True  # as in training, so that the FP8 convolution meets cuDNN's best
-    toy = args.rehearse or not cases.ON_GPU
+    toy = args.rehearse or not ON_GPU
     users = {shape: ["toy"] for shape in shapes.TOY} if toy else shapes.all_shapes()
     ops = {op for op in args.ops if op != "fp8_conv" or has_fp8(DEVICE)}
     users = {shape: presets for shape, presets in users.items() if shape.op in ops}
+    report.expect(f"{shape.op} {shape}" for shape in users)
     with trying(run_sweep(list(users), report)) if args.sweep else nullcontext():
         run_timings(users, report, compile_all=args.slow or toy)
     print(harness.table(report.rows, COLUMNS))
-    if not cases.ON_GPU:
+    if not ON_GPU:
         print("No GPU: ours ran in Triton's interpreter, so these times say nothing about the kernels.")
-    return int(any("failed" in row for row in report.rows))
+    return report.finish()
 
 
 if __name__ == "__main__":

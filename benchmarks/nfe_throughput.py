@@ -1,145 +1,200 @@
-"""Time sampling and likelihood by preset, solver and batch, beside flow_matching + torchdiffeq and torchode.
+"""Time sampling and likelihood beside torchcfm's U-Net on flow_matching + torchdiffeq and on torchode.
 
-The peers run torchcfm's U-Net: as it ships, and tuned and compiled. Weights are random, so this measures the cost of
-an evaluation; `fmengine sweep` measures how many a trained model needs. With no GPU the preset is `tiny`.
+presets       evaluations a second by preset, solver and batch, with random weights; the default on a GPU
+equal-error   the evaluations that each side's best solver needs on a trained model; a default on a GPU
+networks      our `tiny` beside torchcfm's at batch 1 to 64; the default on a CPU, with
+solvers       a solver's own time an evaluation
 """
 
-import functools
-import gc
 import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 
 import harness
+from harness import DEVICE, ON_GPU, Report, Row
+
+# isort: split
+import ahead
+import baselines
 from fmengine.config import load_config
-from harness import DEVICE, Report, Row
-from solving import libraries, networks, overhead
+from fmengine.evaluation.runtime import Task
+from solving import equal_error, libraries, networks, on_cpu
 from solving.libraries import Job
+from workers import Plan, measure_all
 
-CUDA = DEVICE.type == "cuda"
-TASKS = ("sample", "likelihood")
-PEERS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
-OURS = {"ours": functools.partial(libraries.ours, graphs=False)}
-if CUDA:
-    OURS = {"ours": functools.partial(libraries.ours, graphs=True), "ours, no graphs": OURS["ours"]}
+TASKS: tuple[Task, ...] = ("sample", "likelihood")
+THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
+OURS = {"ours": partial(libraries.ours, graphs=False)}
+if ON_GPU:
+    OURS = {"ours": partial(libraries.ours, graphs=True), "ours, no graphs": OURS["ours"]}
+# Batches that fill an H100, and that the eager baseline has the memory for in float32.
+LARGE_BATCH = {"sample": {"in128": 32, "in32": 256}, "likelihood": {"in128": 16, "in32": 128}}
 
 
-class Round(NamedTuple):
-    """What is timed on one network before the next is built."""
-
+@dataclass(frozen=True)
+class Timing:
     preset: str
-    network: str  # "ours", or the peer's: "eager" or "compiled"
-    solvers: tuple[str, ...]
-    batches: tuple[int, ...]
+    task: Task
+    batch: int
+    network: networks.Kind
+    solvers: tuple[str, ...] = ("heun",)
+    rehearse: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.preset} {self.task} {self.network} at batch {self.batch}"
 
-def rounds(rehearse: bool, slow: bool) -> Iterator[Round]:
-    """Most important first, since the budget may not reach the end."""
-    if rehearse or not CUDA:
-        for network in ("ours", "eager", "compiled")[: 3 if slow else 2]:
-            yield Round("tiny", network, ("heun",) if rehearse else ("heun", "dopri5"), (1,) if rehearse else (1, 16))
-    elif slow:
-        for preset in ("in32", "in128", "cifar10", "in64"):
-            for network in ("ours", "eager", "compiled"):
-                yield Round(preset, network, ("heun", "dopri5", "multistep"), (1, 16, 64, 256))
-    else:
-        for preset, batches in (("in32", (1, 16, 256)), ("in128", (1, 32))):
-            yield from (Round(preset, network, ("heun",), batches) for network in ("ours", "eager"))
-        yield from (Round("in32", network, ("dopri5", "multistep"), (16,)) for network in ("ours", "eager"))
-        yield Round("in32", "compiled", ("heun",), (256, 1))
+    @property
+    def needs(self) -> list[str]:
+        return [] if self.network == "ours" else ["torchcfm", "flow_matching"]
 
+    @property
+    def setting(self) -> baselines.Setting:
+        config = load_config(self.preset, harness.TOY_NETWORK if self.rehearse else [])
+        return networks.setting_for(config, self.task, "eager" if self.rehearse else "inductor")
 
-def time_round(plan: Round, report: Report, rehearse: bool) -> None:
-    config = load_config(plan.preset)
-    field = networks.build(plan.network, config)
-    cases = [(batch, task, solver) for batch in plan.batches for task in TASKS for solver in plan.solvers]
-    for batch, task, solver in cases:
-        x = torch.randn(batch, *config.sample_shape, device=DEVICE)
+    def ahead(self) -> list[Plan]:
+        setting = self.setting
+        if self.network == "ours":
+            return [partial(ahead.kernel_jobs, setting.config, self.task, self.batch, setting.dtype)]
+        return [partial(ahead.block_jobs, setting, self.batch)] if self.network == "compiled" else []
+
+    def measure(self) -> list[Row]:
+        setting, rows = self.setting, []
+        field = networks.build(self.network, setting)
+        x = torch.randn(self.batch, *setting.config.sample_shape, device=DEVICE)
         # Enough evaluations for a call's set-up not to show, and no more: a large batch takes a second for each.
-        steps = 1 if rehearse else 8 if batch * x[0].numel() < 100_000 else 2
-        job = Job(task, solver, None if solver == "dopri5" else steps)
-        for library, build in (OURS if plan.network == "ours" else PEERS).items():
-            if report.seconds_left > 0 and (solver != "multistep" or library in OURS):
-                figures = measure(functools.partial(build, field, job), x, once=rehearse)
-                labels = {"task": task, "solver": solver, "batch": batch, "library": library}
-                report.add(preset=plan.preset, network=plan.network, **labels, **figures)
-                report.headline |= speedups(report.rows, plan.preset)
-                report.save()
-        torch.compiler.reset()  # or torch.compile would stop at its limit of shapes, and run eagerly
+        steps = 1 if self.rehearse else 8 if x.numel() < 100_000 else 2
+        contenders = OURS if self.network == "ours" else {key: THEIRS[key] for key in THEIRS if harness.installed(key)}
+        labels = {"preset": self.preset, "task": self.task, "precision": setting.precision, "batch": self.batch}
+        for solver in self.solvers:
+            job = Job(self.task, solver, None if solver == "dopri5" else steps)
+            for library, build in contenders.items():
+                with setting.arithmetic():
+                    figures = _time(partial(build, field, job), x, 0 if self.rehearse else 0.3)
+                rows.append({**labels, "solver": solver, "network": self.network, "library": library, **figures})
+        return rows
 
 
-def measure(build: Callable[[], libraries.Run], x: torch.Tensor, once: bool) -> Row:
-    gc.collect()
-    try:
-        run = build()
-        nfe = run(x)
-        if CUDA:
-            torch.cuda.empty_cache()  # the memory of a first trial is not counted
-            torch.cuda.reset_peak_memory_stats()
-            run(x)  # completes our captures, and gives an eager contender its memory back before the clock starts
-        times = [harness.wall_seconds(lambda: run(x))]
-        while not once and sum(times) < 0.3:
-            times.append(harness.wall_seconds(lambda: run(x)))
-    except Exception as error:  # out of memory, or a peer that is not installed, must not cost the other rows
-        return {"failed": f"{type(error).__name__}: {str(error)[:80]}"}
-    seconds = min(times)
-    figures = {"nfe": nfe, "evaluations_s": nfe * len(x) / seconds, "img_s": len(x) / seconds}
-    return figures | ({"peak_gb": torch.cuda.max_memory_reserved() / 1e9} if CUDA else {})
+def _time(build: Callable[[], libraries.Run], x: torch.Tensor, least_seconds: float) -> Row:
+    harness.release_memory()
+    run = build()
+    nfe = run(x)
+    if ON_GPU:
+        harness.release_memory()  # the memory of a first trial is not counted
+        run(x)  # completes our captures, and gives an eager contender its memory back before the clock starts
+    times = [harness.wall_seconds(lambda: run(x))]
+    while sum(times) < least_seconds:
+        times.append(harness.wall_seconds(lambda: run(x)))
+    memory = {"peak_gb": torch.cuda.max_memory_reserved() / 1e9} if ON_GPU else {}
+    return {"nfe": nfe, "evaluations_s": nfe * len(x) / min(times), **memory}
 
 
-def speedups(rows: list[Row], preset: str) -> dict[str, float]:
-    """Per evaluation: the worst case, against the faster peer in each. In img/s: each side at its best batch."""
-    timed = [row for row in rows if row.get("preset") == preset and "img_s" in row]
-    ours = {(row["task"], row["solver"], row["batch"]): row for row in timed if row["library"] == "ours"}
+@dataclass(frozen=True)
+class EqualError:
+    scratch: Path
+    run: Path | None
+    rehearse: bool
+    needs = ("deepspeed", "torchdiffeq")
+
+    def __str__(self) -> str:
+        return "solvers at equal error"
+
+    def ahead(self) -> list[Plan]:
+        return [self._train_ahead]
+
+    def measure(self) -> list[Row]:
+        return equal_error.compare_on(self._trained(), samples=2 if self.rehearse else 32)
+
+    def _trained(self) -> Path:
+        return self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
+
+    def _train_ahead(self) -> list[Callable[[], object]]:
+        return [self._trained]
+
+
+def timings(rehearse: bool, slow: bool) -> list[list[Timing]]:
+    """The most wanted first, since the budget may end the list early."""
+    kinds: tuple[networks.Kind, ...] = ("ours", "eager", "compiled whole" if slow else "compiled")
+    if rehearse or not ON_GPU:
+        return [[Timing("tiny", task, 2, kind, rehearse=rehearse) for task in TASKS for kind in kinds]]
+    if slow:
+        return [
+            [Timing(preset, task, batch, kind, ("heun", "dopri5")) for task in TASKS for kind in kinds]
+            for preset in ("in32", "in128", "cifar10", "in64")
+            for batch in sorted({1, 16, LARGE_BATCH["likelihood"].get(preset, 64)})
+        ]
+    large = [
+        [Timing(preset, task, batch, kind) for preset, batch in LARGE_BATCH[task].items() for kind in kinds]
+        for task in TASKS
+    ]
+    # Compiled block by block, a network would wait for the host at these sizes.
+    small = [Timing(preset, task, 1, kind) for preset in ("in32", "in128") for task in TASKS for kind in kinds[:2]]
+    small += [Timing("in32", task, 16, kind, ("heun", "dopri5")) for task in TASKS for kind in kinds[:2]]
+    return [*large, small]
+
+
+def speedups(rows: list[Row]) -> dict[str, float]:
+    """An evaluation: the worst case, against the faster library in each. At equal error: each side at its best."""
+    timed = [row for row in rows if "evaluations_s" in row]
+    ours = {_problem(row): row["evaluations_s"] for row in timed if row["library"] == "ours"}
     headline: dict[str, float] = {}
     for row in timed:
-        if row["network"] != "ours" and (mine := ours.get((row["task"], row["solver"], row["batch"]))):
-            name = f"{preset}_{row['task']}_speedup_{row['network']}"
-            headline[name] = min(headline.get(name, math.inf), mine["evaluations_s"] / row["evaluations_s"])
-    # The same method at the same NFE has the same error, so this leaves out what a better solver saves.
-    heun = [row for row in timed if (row["task"], row["solver"]) == ("sample", "heun")]
-    if any(row["network"] == "compiled" for row in heun) and any(row["library"] == "ours" for row in heun):
-        best, rival = (max(row["evaluations_s"] for row in heun if row["library"] in side) for side in (OURS, PEERS))
-        headline[f"{preset}_sample_img_s_speedup"] = best / rival
+        if row["network"] != "ours" and _problem(row) in ours:
+            name = f"{row['preset']}_{row['task']}_speedup_{row['network'].split()[0]}"
+            headline[name] = min(headline.get(name, math.inf), ours[_problem(row)] / row["evaluations_s"])
+    nfe = {row["library"]: row["nfe"] for row in rows if "error" in row}
+    headline |= {f"equal_error_nfe_{library}": count for library, count in nfe.items()}
+    for preset in {row["preset"] for row in timed}:
+        if nfe and f"{preset}_sample_speedup_compiled" in headline:
+            sampling = [row for row in timed if (row["preset"], row["task"]) == (preset, "sample")]
+            best, theirs = (
+                max(r["evaluations_s"] for r in sampling if r["library"] in side) for side in (OURS, THEIRS)
+            )
+            headline[f"{preset}_sample_img_s_speedup"] = (best / nfe["ours"]) / (theirs / nfe["torchdiffeq"])
     return headline
 
 
-def time_overhead(report: Report, rehearse: bool) -> None:
-    for row in overhead.rows(repeats=1 if rehearse else 10):
-        report.add(**row)
-    print("CPU time a step with a trivial field, in microseconds:", harness.table(report.rows), sep="\n")
+def _problem(row: Row) -> tuple[object, ...]:
+    return row["preset"], row["task"], row["solver"], row["batch"]
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("overhead", "networks"), default=("overhead", "networks"))
-    args = parser.parse_args()
-    report = Report(args.json, args.budget)
-    torch.backends.cudnn.benchmark = args.slow  # for both sides or neither; it takes seconds for every batch size
-    if "overhead" in args.parts:
-        try:
-            time_overhead(report, args.rehearse)
-        except ModuleNotFoundError as error:
-            print(f"Solver overhead is skipped: {error}")
-    for plan in rounds(args.rehearse, args.slow) if "networks" in args.parts else ():
-        if report.seconds_left > 0:
-            try:
-                time_round(plan, report, args.rehearse)
-            except ModuleNotFoundError as error:
-                print(f"The {plan.network} peer is skipped: {error}")
-    rows = [row for row in report.rows if "preset" in row]
+def show(title: str, rows: list[Row]) -> None:
     if rows:
-        rows.sort(key=lambda row: [row[name] for name in ("preset", "task", "solver", "batch")])
-        print(
-            "", harness.table(rows), "", *(f"{name}: {value:.2f}" for name, value in report.headline.items()), sep="\n"
-        )
-    if failures := [
-        row for row in rows if row["network"] == "ours" and not row.get("failed", "OutOf").startswith("OutOf")
-    ]:
-        raise SystemExit(f"{len(failures)} of our own runs failed.")
+        print(f"\n{title}\n{harness.table(rows)}", flush=True)
+
+
+def main() -> int:
+    parser = harness.parser(__doc__)
+    parts = ("presets", "equal-error", "networks", "solvers")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:2] if ON_GPU else parts[2:])
+    parser.add_argument("--run", type=Path, help="the model for equal-error; by default `tiny` is trained for it")
+    args = parser.parse_args()
+    if ON_GPU and "networks" in args.parts:
+        parser.error("networks compares on a CPU; set CUDA_VISIBLE_DEVICES= to hide the GPU")
+    report = Report(args.json, args.budget)
+    if "solvers" in args.parts:
+        report.rows += (rows := list(on_cpu.solver_rows(repeats=1 if args.rehearse else 20)))
+        show(f"A solver's own microseconds an evaluation, on {on_cpu.COLUMNS} columns", rows)
+    if "networks" in args.parts:
+        report.rows += (rows := list(on_cpu.network_rows(1, (1,)) if args.rehearse else on_cpu.network_rows(10)))
+        show("`tiny`, evaluations of an image a second", rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        first, *later = timings(args.rehearse, args.slow) if "presets" in args.parts else [[]]
+        errors = [EqualError(Path(scratch), args.run, args.rehearse)] if "equal-error" in args.parts else []
+        for _, rows in measure_all(report, [[*errors, *first], *later], args.slow):
+            report.rows += rows
+            report.headline = speedups(report.rows)
+    show("The cheapest solver within one 8-bit level", [row for row in report.rows if "error" in row])
+    show("Evaluations of an image a second", sorted((row for row in report.rows if "preset" in row), key=_problem))
+    show("Headline", [{"figure": name, "value": value} for name, value in report.headline.items()])
+    return report.finish()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,10 +1,13 @@
-"""FLOPs, bytes, launches and saved activations of a step, by op, ours beside torchcfm's.
+"""FLOPs, bytes, launches and saved activations of a step in bf16: ours beside torchcfm's, compiled and stock.
 
-These are counts on the meta device, not timings, and need no GPU. Both networks run in bf16. The one timing is of
-the Python that our norm op costs the host.
+networks    each op of ours and of the stock network, traced on the meta device
+compiled    the kernels that torch.compile would run on an H100; a few minutes for in128
+optimiser   all else in a training step, at each ZeRO stage, on one rank and on two
+
+These are counts, not timings, and need no GPU. The one timing is of the Python that our norm op costs the host.
 """
 
-import importlib.util
+import os
 from collections import defaultdict
 from typing import Any
 
@@ -12,14 +15,21 @@ import torch
 from torch import Tensor, nn
 
 import harness
+from harness import Report, Row
+
+# isort: split
+from baselines import Setting, stock_unet
+from counting import optimiser
 from fmengine.config import Config, load_config
+from fmengine.models import network_of
 from fmengine.models.cost import BATCH, Step, trace_network, trace_step
 from fmengine.models.counting import Op, Trace
 from fmkernels import fused_norm
-from peers import stock_unet
 
 STEPS = ["train", "sample", "likelihood"]
+PARTS = ["networks", "compiled", "optimiser"]
 SHOWN_OPS = 12
+COLUMNS = ["step", "network", "non_matmul_gb", "with_optimiser_gb", "matmul_gb", "saved_gb", "gflop", "launches"]
 
 
 class Stock(nn.Module):
@@ -51,7 +61,7 @@ def totals(ops: list[Op], batch: int) -> dict[str, float]:
     }
 
 
-def by_op(counted: Trace, batch: int) -> list[harness.Row]:
+def by_op(counted: Trace, batch: int) -> list[Row]:
     """The ops that move most come first."""
     groups = defaultdict(list)
     for op in counted.ops:
@@ -60,17 +70,49 @@ def by_op(counted: Trace, batch: int) -> list[harness.Row]:
     return [{"op": name, **totals(ops, batch)} for name, ops in ranked]
 
 
-def count(report: harness.Report, preset: str, config: Config, step: Step, batch: int) -> None:
+def count_traced(config: Config, step: Step, batch: int, with_stock: bool) -> list[Row]:
     traces = {"ours": trace_step(config, step, batch)}
-    if config.model.kind == "unet" and importlib.util.find_spec("torchcfm"):
+    if config.model.kind == "unet" and config.precision != "fp8" and step != "likelihood":
+        traces["fp8"] = trace_step(config.model_copy(update={"precision": "fp8"}), step, batch)
+    if with_stock:
         traces["stock"] = trace_network(Stock(config), config, step, batch)
-    for network, counted in traces.items():
-        rows, total = by_op(counted, batch), totals(counted.ops, batch)
-        report.headline |= {f"{preset}_{step}_{name}_{network}": value for name, value in total.items()}
-        report.rows += [{"preset": preset, "step": step, "network": network, **row} for row in rows]
-        report.save()
-        print(f"\n{preset}, {step} step, {network}: counted for one image of {batch}; launches are the step's\n")
-        print(harness.table([*rows[:SHOWN_OPS], {"op": f"all {len(rows)} kinds", **total}]))
+    return [
+        {"step": step, "network": network, **totals(counted.ops, batch), "by_op": by_op(counted, batch)}
+        for network, counted in traces.items()
+    ]
+
+
+def count_compiled(config: Config, step: Step, batch: int) -> Row:
+    from counting.compiled import scheduled_kernels
+
+    kernels, saved = scheduled_kernels(Setting(config, step, "bf16"), batch)
+    moved = {
+        "non_matmul_gb": sum(kernel.bytes_moved for kernel in kernels if not kernel.is_matmul),
+        "matmul_gb": sum(kernel.bytes_moved for kernel in kernels if kernel.is_matmul),
+        "saved_gb": saved,
+    }
+    gigabytes = {name: count / batch / 1e9 for name, count in moved.items()}
+    return {"step": step, "network": "compiled", "launches": len(kernels), **gigabytes}
+
+
+def count_optimisers(config: Config, batch: int, world_sizes: tuple[int, ...]) -> list[Row]:
+    """The first is our default on one rank, and the last two are the compiled and the stock baseline's."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for the ranks
+    rows = [row for world_size in world_sizes for row in optimiser.count_stages(config, world_size)]
+    for kind in ("fused", "foreach"):
+        rows.append({"optimiser": f"torch's {kind} Adam, no EMA", **optimiser.count_adam(config, **{kind: True})})
+    parameters = sum(parameter.numel() for parameter in network_of(config).skeleton().parameters())
+    return [row | {"gb_an_image": row["bytes_a_parameter"] * parameters / batch / 1e9} for row in rows]
+
+
+def record(report: Report, preset: str, rows: list[Row], optimisers: list[Row]) -> None:
+    for row in rows:
+        if optimisers and row["step"] == "train":
+            its_own = optimisers[{"compiled": -2, "stock": -1}.get(row["network"], 0)]
+            row["with_optimiser_gb"] = row["non_matmul_gb"] + its_own["gb_an_image"]
+        figures = row.keys() & COLUMNS[2:]
+        report.headline |= {f"{preset}_{row['step']}_{name}_{row['network']}": row[name] for name in sorted(figures)}
+        report.add(preset=preset, **row)
 
 
 def norm_host_microseconds(calls: int = 200) -> float:
@@ -92,16 +134,34 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--config", help="a preset or a file (default: in128)")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--batch", type=int, default=BATCH)
-    arguments = parser.parse_args()
-    preset = arguments.config or ("tiny" if arguments.rehearse else "in128")
-    config, report = load_config(preset, arguments.set), harness.Report(arguments.json)
-    for step in arguments.steps:
-        count(report, preset, config, step, arguments.batch)
-    report.headline["norm_host_us"] = microseconds = norm_host_microseconds()
-    report.save()
-    print(f"\nHost time of one norm, forward and backward, without Triton's launches: {microseconds:.0f} µs (timed)")
+    parser.add_argument("--by-op", action="store_true", help="also print the ops that move most")
+    args = parser.parse_args()
+    preset = args.config or ("tiny" if args.rehearse else "in128")
+    config, report = load_config(preset, harness.TOY_NETWORK * args.rehearse + args.set), Report(args.json)
+    has_baseline = config.model.kind == "unet" and harness.installed("torchcfm")
+    if not has_baseline:
+        report.left_out["compiled and stock"] = "needs torchcfm and a U-Net"
+    optimisers = count_optimisers(config, args.batch, (1, 2)) if "optimiser" in args.parts else []
+    for step in args.steps:
+        if "compiled" in args.parts and has_baseline:
+            record(report, preset, [count_compiled(config, step, args.batch)], optimisers)
+        if "networks" in args.parts:
+            record(report, preset, count_traced(config, step, args.batch, has_baseline), optimisers)
+    for row in report.rows if args.by_op else ():
+        if "by_op" in row:
+            print(f"{row['step']}, {row['network']}:\n{harness.table(row['by_op'][:SHOWN_OPS])}\n")
+    if report.rows:
+        print(f"{preset}, counted for one image of {args.batch}; launches are the step's:")
+        print(harness.table(report.rows, COLUMNS), end="\n\n")
+    if optimisers:
+        print(f"Outside the network, for a rank and a step:\n{harness.table(optimisers)}\n")
+    report.rows += optimisers
+    report.headline["norm_host_us"] = microseconds = norm_host_microseconds(2 if args.rehearse else 200)
+    print(f"Host time of one norm, forward and backward, without Triton's launches: {microseconds:.0f} µs (timed)")
+    report.finish()
 
 
 if __name__ == "__main__":

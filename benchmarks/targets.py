@@ -31,37 +31,38 @@ class Target:
 def _training(preset: str) -> list[Target]:
     rate = f"{preset}_train_img_s"
     return [
-        Target(f"{preset} training, times the {peer} peer", goal, f"{rate}_ours", f"{rate}_{peer}")
-        for peer, goal in (("stock", 2), ("tuned", 1.3))
+        Target(f"{preset} training, times {baseline} torchcfm", goal, f"{rate}_ours", f"{rate}_{baseline}")
+        for baseline, goal in (("stock", 2), ("tuned", 1.3))
     ]
 
 
 def _solving(preset: str) -> list[Target]:
     per_evaluation = [
-        Target(f"{preset} {task} evaluation, times the {peer} peer", goal, f"{preset}_{task}_speedup_{peer}")
+        Target(f"{preset} {task} evaluation, times {baseline} torchcfm", goal, f"{preset}_{task}_speedup_{baseline}")
         for task in ("sample", "likelihood")
-        for peer, goal in (("eager", 2), ("compiled", 1.3))
+        for baseline, goal in (("eager", 2), ("compiled", 1.3))
     ]
     return [
         *per_evaluation,
-        Target(f"{preset} samples a second, times the best peer", 2, f"{preset}_sample_img_s_speedup"),
+        Target(f"{preset} sampling at equal error, times the best baseline", 2, f"{preset}_sample_img_s_speedup"),
     ]
 
 
 TARGETS = [
     Target("in128 training, img/s", 220, "in128_train_img_s_ours"),
     *_training("in128"),
-    Target("in128 FP8 training, times the tuned peer", 2, "in128_train_img_s_fp8", "in128_train_img_s_tuned"),
+    Target("in128 FP8 training, img/s", 255, "in128_train_img_s_fp8"),
+    Target("in128 FP8 training, times our bf16", 1.15, "in128_train_img_s_fp8", "in128_train_img_s_ours"),
     Target("in128 warm start, seconds", 30, "in128_start_up_s", at_most=True),
-    *_training("in64"),
-    *_training("in32"),
-    *_training("cifar10"),
+    *_solving("in128"),
+    *_solving("in32"),
     Target("GroupNorm, time over a copy of its bytes", 1.15, "group_norm_time_over_copy", at_most=True),
     Target("GroupNorm, times torch.compile", 1.5, "group_norm_speedup_compiled"),
     Target("attention at 64 tokens, times the best SDPA", 1.5, "attention_64_speedup"),
     Target("attention at 256 tokens, times the best SDPA", 1.5, "attention_256_speedup"),
     Target("attention at 1,024 tokens, times the best SDPA", 1, "attention_1024_speedup"),
-    *_solving("in32"),
-    *_solving("in128"),
+    *_training("in64"),
+    *_training("in32"),
+    *_training("cifar10"),
     Target("input, times a DataLoader", 1, "input_img_s_ours", "input_img_s_dataloader"),
 ]

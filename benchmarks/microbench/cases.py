@@ -1,4 +1,4 @@
-"""For each op: its inputs, our function, and the rivals that compute the same thing."""
+"""For each op: its inputs, our function, and the baselines that compute the same thing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fmkernels
 from fmkernels.fp8_conv import fp8_conv3x3
 from fmkernels.fp8_conv.rounding import quantise
-from harness import DEVICE
+from harness import DEVICE, ON_GPU
 from microbench.shapes import Shape
 
-ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 Function = Callable[..., Tensor]
 
@@ -25,7 +24,7 @@ Function = Callable[..., Tensor]
 class Case:
     inputs: tuple[Tensor, ...]
     ours: Function
-    rivals: dict[str, Function]  # the first is PyTorch's default, against which results are checked
+    baselines: dict[str, Function]  # the first is PyTorch's default, against which results are checked
 
     def step(self, function: Function) -> Callable[[], tuple[Tensor, ...]]:
         """A forward and a backward pass, giving the output and the gradients."""
@@ -77,14 +76,14 @@ def group_norm(shape: Shape) -> Case:
         return _modulate(LigerGroupNormFunction.apply(x, weight, bias, channels, groups, 1e-5), scale, shift)
 
     torch.compiler.reset()  # or the ninth shape would pass the limit on recompiles and run eagerly
-    rivals: dict[str, Function] = {"eager": eager}
-    rivals["compiled"] = torch.compile(eager, dynamic=False, backend="inductor" if ON_GPU else "aot_eager")
-    rivals |= {name: rival for name, rival in {"apex": apex, "liger_kernel": liger}.items() if find_spec(name)}
-    return Case(tuple(_random(*size).requires_grad_() for size in sizes), ours, rivals)
+    baselines: dict[str, Function] = {"eager": eager}
+    baselines["compiled"] = torch.compile(eager, dynamic=False, backend="inductor" if ON_GPU else "aot_eager")
+    baselines |= {name: baseline for name, baseline in {"apex": apex, "liger_kernel": liger}.items() if find_spec(name)}
+    return Case(tuple(_random(*size).requires_grad_() for size in sizes), ours, baselines)
 
 
 def attention(shape: Shape) -> Case:
-    """From packed QKV to merged heads, so every rival pays for the layout changes that it needs."""
+    """From packed QKV to merged heads, so every baseline pays for the layout changes that it needs."""
     _, side, channels, head_size = shape
     packed = partial(fmkernels.packed_attention, heads=channels // head_size)
 
@@ -95,10 +94,10 @@ def attention(shape: Shape) -> Case:
     kernels = {"sdpa_flash": SDPBackend.FLASH_ATTENTION}
     if ON_GPU:
         kernels |= {"sdpa_cudnn": SDPBackend.CUDNN_ATTENTION, "sdpa_efficient": SDPBackend.EFFICIENT_ATTENTION}
-    rivals: dict[str, Function] = {"sdpa": partial(packed, backend="reference")}
-    rivals |= {name: partial(sdpa, kernel=kernel) for name, kernel in kernels.items()}
+    baselines: dict[str, Function] = {"sdpa": partial(packed, backend="reference")}
+    baselines |= {name: partial(sdpa, kernel=kernel) for name, kernel in kernels.items()}
     qkv = _random(_batch(shape), side**2, 3 * channels).requires_grad_()
-    return Case((qkv,), partial(packed, backend="triton"), rivals)
+    return Case((qkv,), partial(packed, backend="triton"), baselines)
 
 
 def fp8_conv(shape: Shape) -> Case:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from harness import DEVICE, median_seconds
-from microbench.cases import DTYPE, ON_GPU
+from harness import DEVICE, ON_GPU, median_seconds
+from microbench.cases import DTYPE
 
 _HEAD_START_CYCLES = 4_000_000  # about 2 ms
 

@@ -52,7 +52,7 @@ def tune(case: Case, table: Table, done: set[str]) -> None:
 
 def race_attention(shape: Shape, case: Case, table: Table) -> None:
     """Note in the table where `auto` should leave this shape to SDPA: in training, in sampling, or both."""
-    contenders = case.ours, case.rivals["sdpa"]
+    contenders = case.ours, case.baselines["sdpa"]
     for with_backward in (False, True):
         with trying(table):
             runs = (case.step(each) if with_backward else partial(each, case.inputs[0].detach()) for each in contenders)

@@ -38,7 +38,7 @@ def ours(field: Field, job: Job, graphs: bool | None = None) -> Run:
 
 
 def _counting(solve: Callable[..., None]) -> Callable[[Field, Job], Run]:
-    """The peers evaluate the whole batch until its last sample is done, so a call is an evaluation of each."""
+    """These libraries evaluate the whole batch until its last sample is done, so a call is an evaluation of each."""
 
     def build(field: Field, job: Job) -> Run:
         def run(x: Tensor) -> float:

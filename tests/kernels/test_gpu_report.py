@@ -2,16 +2,21 @@
 
 import importlib
 import json
+import math
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fmengine import load_config
+from fmengine.evaluation.runtime import choose_precision
 from fmkernels.tuning import Table, Tunable, entry_name
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -27,19 +32,95 @@ def run_report(*flags):
     return subprocess.run([sys.executable, BENCHMARKS / "gpu_report.py", *flags], capture_output=True, text=True)
 
 
-def test_rehearsal_runs_every_part_and_claims_no_target(tmp_path):
-    finished = run_report("--out", tmp_path, "--rehearse", "--parts", "tests", "sweep", "training", "sampling", "input")
-    logs = "\n".join(log.read_text()[-2000:] for log in tmp_path.glob("*.log"))
-    assert finished.returncode == 0, finished.stdout + finished.stderr + logs
+def test_rehearsal_runs_each_benchmark_and_claims_no_target(tmp_path):
+    finished = run_report("--out", tmp_path, "--rehearse", "--parts", "tests", "sweep", "headline", "sampling", "input")
+    assert finished.returncode == 0, finished.stdout + finished.stderr + (tmp_path / "report.log").read_text()[-9000:]
     report = json.loads((tmp_path / "report.json").read_bytes())
+    parts, headline = {part["part"]: part for part in report["parts"]}, report["headline"]
     assert report["gpu"] is None and report["versions"]["torch"]
-    assert report["headline"]["tests_skipped"] > 0 and report["headline"]["tests_failed"] == 0
+    assert {part["status"] for part in parts.values()} == {"ok"}
+    assert headline["tests_skipped"] > 0 and headline["tests_failed"] == 0
+    trained = [f"tiny_train_img_s_{name}" for name in ("ours", "stock", "tuned", "stage1", "stage2", "stage3")]
+    assert all(headline[name] > 0 for name in (*trained, "tiny_start_up_s", "tiny_sample_img_s_speedup"))
     assert {target["verdict"] for target in report["targets"]} == {"not measured"}
     assert (tmp_path / "report.md").read_text(encoding="utf-8") in finished.stdout
 
-    errors = {row["op"]: row["error"] for row in json.loads((tmp_path / "sweep.json").read_bytes())["rows"]}
+    errors = {row["op"]: row["error"] for row in parts["sweep"]["rows"]}
     assert errors["group_norm"] < 1e-5 and errors["attention"] < 1e-5 and errors["fp8_conv"] < 0.05
     assert Table.read(tmp_path / "cpu.json").library_wins["attention"]  # SDPA beats an interpreter
+
+
+def test_the_headline_comes_first_and_may_take_all_the_time(benchmark_module, monkeypatch, tmp_path):
+    gpu_report, training = benchmark_module("gpu_report"), benchmark_module("train_throughput")
+    name, part = next((name, part) for name, part in gpu_report.PARTS.items() if part.by_default)
+    assert name == "headline" and part.seconds >= gpu_report.BUDGET_SECONDS and gpu_report.BUDGET_SECONDS < 540
+    monkeypatch.setattr(training, "ON_GPU", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    (cases,) = training.groups_of_cases("headline", tmp_path, rehearse=False, slow=False)
+    assert [case.figure for case in cases[:4]] == [f"in128_train_img_s_{n}" for n in ("ours", "tuned", "stock", "fp8")]
+    assert [case.config.deepspeed["zero_optimization"]["stage"] for case in cases[-3:]] == [1, 2, 3]
+    assert len({case.config.output_dir for case in cases}) == len(cases)
+
+
+def test_likelihood_is_timed_at_the_commands_precision(benchmark_module, monkeypatch):
+    networks, gpu = benchmark_module("solving.networks"), torch.device("cuda")
+    monkeypatch.setattr(networks, "DEVICE", gpu)
+    for task in ("sample", "likelihood"):
+        assert networks.setting_for(load_config("in32"), task).precision == choose_precision("auto", 1e-5, gpu, task)
+
+
+def test_equal_error_takes_each_sides_cheapest_solver(benchmark_module):
+    """dx/dt = 3x, on which Euler's method needs hundreds of steps and RK4's few."""
+    x0 = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)) / 20
+    ours, theirs = benchmark_module("solving.equal_error").compare(lambda x, t: 3 * x, x0, x0.flip(1), error=1e-3)
+    assert ours["solver"] == "fitted" and ours["nfe"] == 2 and ours["error"] < 1e-3  # least squares finds e³
+    rk4_steps = next(n for n in range(2, 64) if rk4_error(n) * x0.square().mean().sqrt() < 1e-3)
+    assert ours["nfe"] < theirs["nfe"] <= 4 * rk4_steps and theirs["error"] <= 1e-3
+
+    def timed(network, library, rate):
+        problem = {"preset": "in32", "task": "sample", "solver": "heun", "batch": 256}
+        return problem | {"network": network, "library": library, "evaluations_s": rate}
+
+    rows = [
+        ours,
+        theirs,
+        timed("ours", "ours", 300),
+        timed("eager", "torchode", 50),
+        timed("compiled", "torchode", 200),
+    ]
+    headline = benchmark_module("nfe_throughput").speedups(rows)
+    assert headline["in32_sample_speedup_compiled"] == 1.5
+    assert headline["in32_sample_img_s_speedup"] == pytest.approx(1.5 * theirs["nfe"] / 2)
+
+
+def rk4_error(steps):
+    return math.exp(3) - sum((3 / steps) ** power / math.factorial(power) for power in range(5)) ** steps
+
+
+class Call(SimpleNamespace):
+    """A case of a benchmark."""
+
+    needs, ahead = (), tuple
+
+    def __str__(self):
+        return self.name
+
+
+def test_a_case_that_crashes_or_hangs_is_listed_and_costs_no_other(benchmark_module, monkeypatch, tmp_path):
+    workers, harness = benchmark_module("workers"), benchmark_module("harness")
+    report = harness.Report(tmp_path / "results.json")
+    crashes, works = Call(name="crashes", measure=partial(os._exit, 3)), Call(name="works", measure=partial(list, [7]))
+    hangs, absent = Call(name="hangs", measure=partial(time.sleep, 60)), Call(name="absent", needs=["no_such_package"])
+    results = workers.measure_all(report, [[crashes, absent, works], [hangs]], slow=False)
+    assert next(results) == (works, [7])
+    assert json.loads(report.file.read_bytes())["left_out"]["hangs"] == "out of time"  # were it killed now
+    monkeypatch.setattr(workers, "CASE_SECONDS", 0.1)
+    assert list(results) == [] and report.finish() == 1
+    assert report.left_out == {
+        "crashes": "failed (its process ended with status 3)",
+        "absent": "needs no_such_package",
+        "hangs": "out of time",
+    }
 
 
 @pytest.fixture
@@ -52,6 +133,7 @@ def run_parts(benchmark_module, monkeypatch, tmp_path):
         parts = {name: gpu_report.Part(1, ("-c", source), needs.get(name, ())) for name, source in sources.items()}
         monkeypatch.setattr(gpu_report, "PARTS", parts)
         monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.2)
+        monkeypatch.setattr(gpu_report, "LEAST_SECONDS", 1)
         monkeypatch.setattr(gpu_report.signal, "signal", lambda *_: None)
         monkeypatch.setattr(sys, "argv", ["gpu_report", "--out", str(tmp_path), "--rehearse", "--budget", str(budget)])
         return gpu_report.main(), json.loads((tmp_path / "report.json").read_bytes())
@@ -59,15 +141,23 @@ def run_parts(benchmark_module, monkeypatch, tmp_path):
     return run
 
 
-def leaving(name):
-    return f"import sys; print({json.dumps({'headline': {name: 1}})!r}, file=open(sys.argv[2], 'w'), flush=True); "
+def leaving(name, **left_out):
+    results = json.dumps({"headline": {name: 1}, "left_out": left_out})
+    return f"import sys; print({results!r}, file=open(sys.argv[2], 'w'), flush=True); "
+
+
+def test_a_part_that_left_cases_out_says_so(run_parts, tmp_path):
+    status, report = run_parts(60, short=leaving("figure", large="out of time", larger="out of time"))
+    assert (status, report["parts"][0]["status"]) == (0, "left out 2 cases")
+    summary = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "short, out of time: large; larger" in summary and "--parts short" in summary
 
 
 def test_a_part_that_fails_loses_nothing_else(run_parts):
     status, report = run_parts(60, crashes=leaving("first") + "sys.exit(3)", absent="", works=leaving("last"))
     assert status == 1 and report["headline"] == {"first": 1, "last": 1}
     statuses = [part["status"] for part in report["parts"]]
-    assert statuses == ["failed with status 3", "skipped: needs no_such_package.module", "ok"]
+    assert statuses == ["failed with status 3", "left out: needs no_such_package.module", "ok"]
 
 
 def test_a_part_that_hangs_is_killed_with_its_children(run_parts, tmp_path):
