@@ -27,7 +27,7 @@ _REASONS = (None, _LAUNCHER_DIED, *(number.name for number in _SIGNALS), WRITE_F
 
 DIVERGED_STEPS = 300
 """A spike shorter than this may pass, unless the run ends in it."""
-_RISE = 5
+_RISE, _RECOVERED = 5, 1.5  # times the lowest loss so far
 
 
 class TrainingStopped(FmengineError):
@@ -41,7 +41,7 @@ class TrainingDiverged(FmengineError):
 
 
 def follow(trend: LossTrend, loss: float, batch_size: int) -> None:
-    """Add a step's loss. The run has diverged while its level is five times its lowest, and half its first loss.
+    """Add a step's loss. The run has diverged once its level is five times its lowest and over half its first loss.
 
     Score losses have tails so heavy that one step in a hundred is five times the rest. So the level is a median, which
     such steps do not raise, and the ceiling comes from a mean, which a few lucky samples do not lower.
@@ -54,7 +54,8 @@ def follow(trend: LossTrend, loss: float, batch_size: int) -> None:
     if size := statistics.fmean(map(abs, recent)):  # a user's loss may be negative
         luck = 1e4 ** (1 / (len(recent) * batch_size))  # how far below its mean so few samples may fall
         trend.ceiling = min(_RISE * luck * size, trend.ceiling or math.inf)
-    too_high = trend.level > max(trend.ceiling or math.inf, abs(trend.first) / 2)
+    limit = (trend.ceiling or math.inf) * (_RECOVERED / _RISE if trend.steps_diverged else 1)
+    too_high = trend.level > max(limit, abs(trend.first) / 2)
     trend.steps_diverged = trend.steps_diverged + 1 if too_high else 0
 
 

@@ -416,7 +416,8 @@ class _Watched(Settings):
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        self.read.add(key)
+        return super().get(key, default)
 
 
 def _check_settings(ours: Settings, theirs: Settings) -> None:

@@ -72,9 +72,17 @@ def test_the_noise_of_a_network_that_stands_still_is_no_alarm_at_any_step(method
         ([1.0] + [0.1] * 50 + [100.0] * 20 + [0.1] * 20, False),
         ([1 - step / 20 for step in range(100)], False),
         ([1.0] + [0.05] * 50 + [1.0] * 50, True),
+        ([1.0] * 20 + [1e4] * 20 + [3.0] * 50, True),
         ([-1.0] * 50 + [1e3] * 5, True),
     ],
-    ids=["wobbling near zero", "a spike that passes", "falling through zero", "forgetting everything", "negative"],
+    ids=[
+        "wobbling near zero",
+        "a spike that passes",
+        "falling through zero",
+        "forgetting everything",
+        "half recovered",
+        "negative",
+    ],
 )
 def test_what_counts_as_diverged(losses, diverged):
     assert alarms(losses, 64)[-1] == diverged
