@@ -1,5 +1,6 @@
 """Runs functions as the ranks of a CPU job, forked from a server that has already imported torch and DeepSpeed."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -124,6 +125,7 @@ class Running:
 
 def _rank(environment, pipe, work, arguments):
     os.environ.update(environment)
+    gc.freeze()  # or the collection that ends each run would walk all of torch, for half a second
     try:
         pipe.send(work(*arguments))
     except FmengineError as error:
