@@ -32,7 +32,7 @@ TASKS: tuple[Task, ...] = ("sample", "likelihood")
 THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
 OURS = {"ours": partial(libraries.ours, graphs=False)}
 if ON_GPU:
-    OURS = {"ours": partial(libraries.ours, graphs=True), "ours, no graphs": OURS["ours"]}
+    OURS = {"ours": libraries.ours, "ours, no graphs": OURS["ours"]}
 # Batches that fill an H100, and that the eager baseline has the memory for in float32.
 LARGE_BATCH = {"sample": {"in128": 32, "in32": 256}, "likelihood": {"in128": 16, "in32": 128}}
 

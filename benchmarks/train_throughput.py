@@ -169,8 +169,14 @@ def time_ours(case: Case) -> Row:
     steps_a_row = 1 if case.rehearse or case.contender == "accumulated" else 4
     config = load_config(case.preset, [*case.overrides, f"data.path={images}", f"train.log_every={steps_a_row}"])
     stopwatch = _Stopwatch(case)
-    with suppress(_Timed):
+    try:
         train(config, callbacks=[stopwatch])
+    except _Timed:
+        pass
+    except Exception as error:
+        if not stopwatch.figures:
+            raise
+        stopwatch.figures["note"] = f"no profile ({error!r:.100})"  # not every machine lets a GPU be profiled
     return stopwatch.figures
 
 
@@ -190,7 +196,7 @@ def time_start(case: Case) -> Row:
     """All that a user waits for: imports, listing the files, the kernel check, DeepSpeed and cuDNN's trials."""
     folder, about = jpegs.find_or_make(case.scratch)
     command = [sys.executable, str(ROOT / "fmengine" / "train.py"), "--config", case.preset]
-    for override in (*case.overrides, f"data.path={folder}", "train.log_every=1"):
+    for override in (*case.overrides, f"data.path={folder}", "train.log_every=1", "train.steps=100"):
         command += ["--set", override]
     log = Path(case.config.output_dir) / "metrics.jsonl"
     began = time.perf_counter()

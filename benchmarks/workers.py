@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar
 
 import torch
+import triton
 
 import harness
 from harness import FAILED, OUT_OF_TIME, Report, Row
@@ -88,6 +89,8 @@ class Worker:
 
 
 def _serve(pipe: Connection) -> None:
+    # Left unset, Inductor points it at a folder of its own, where our kernels would be compiled all over again.
+    os.environ["TRITON_CACHE_DIR"] = triton.knobs.cache.dir
     with suppress(EOFError, KeyboardInterrupt):
         while job := pipe.recv_bytes():
             try:
@@ -154,8 +157,10 @@ def _prepare(plans: Sequence[Plan], worker: Worker, seconds: float) -> None:
     """Nothing is timed meanwhile, and the helpers have ended before anything is."""
     if plans and seconds > 0:
         began = time.monotonic()
-        count = min(MOST_WORKERS, len(os.sched_getaffinity(0))) if harness.ON_GPU else 1
+        count = min(MOST_WORKERS, len(os.sched_getaffinity(0))) if harness.ON_GPU else 0
+        worker.start()
         with ExitStack() as stack:
-            helpers = [stack.enter_context(closing(Worker())) for _ in range(count - 1)]
-            done = run_ahead(plans, [worker, *helpers], seconds)
-        print(f"Ahead: {done} jobs in {count} processes, {time.monotonic() - began:.0f} s", flush=True)
+            # On a GPU the worker itself takes no job: cuDNN would keep the algorithms that it had picked there untimed.
+            helpers = [stack.enter_context(closing(Worker())) for _ in range(count)] or [worker]
+            done = run_ahead(plans, helpers, seconds)
+        print(f"Ahead: {done} jobs on {len(helpers)} cores, {time.monotonic() - began:.0f} s", flush=True)

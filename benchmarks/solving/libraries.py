@@ -1,5 +1,6 @@
 """One solve in each library, behind one face."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -31,10 +32,17 @@ class Job:
 def ours(field: Field, job: Job, graphs: bool | None = None) -> Run:
     options: dict[str, Any] = {"solver": job.solver, "steps": job.steps, "graphs": graphs, **TOLERANCE}
     if job.task == "sample":
-        solver: Callable[..., Any] = Integrator(field, time_range=(0, job.end), **options)
+        solver: Any = Integrator(field, time_range=(0, job.end), **options)
     else:
         solver = LikelihoodEstimator(field, **options)
-    return lambda x: solver(x).nfe.sum().item() / len(x)
+
+    def run(x: Tensor) -> float:
+        nfe = solver(x).nfe.sum().item() / len(x)
+        if x.is_cuda and graphs is None and solver.graphs.eager_reason:
+            warnings.warn(f"Timed without CUDA graphs: {solver.graphs.eager_reason}", stacklevel=1)
+        return nfe
+
+    return run
 
 
 def _counting(solve: Callable[..., None]) -> Callable[[Field, Job], Run]:
