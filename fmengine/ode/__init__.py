@@ -1,10 +1,10 @@
 """A batched ODE integrator and the likelihood built on it. Of a model it knows only `field(x, t)`."""
 
-from fmengine.ode.fitting import SolverFitter, fit_solver
-from fmengine.ode.integrator import Integrator, Solution, solve
-from fmengine.ode.likelihood import Likelihood, LikelihoodEstimator, log_likelihood
+from fmengine.ode.fitted import SolverFitter, fit_solver
+from fmengine.ode.likelihood import Likelihood, LikelihoodEstimator, Trace, log_likelihood
 from fmengine.ode.options import ADAPTIVE_SOLVERS, FIXED_SOLVERS, SOLVERS, Options
 from fmengine.ode.samples import Samples, Status
+from fmengine.ode.solve import Integrator, Solution, solve
 
 __all__ = [
     "ADAPTIVE_SOLVERS",
@@ -18,6 +18,7 @@ __all__ = [
     "Solution",
     "SolverFitter",
     "Status",
+    "Trace",
     "fit_solver",
     "log_likelihood",
     "solve",

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from fmengine.ode import samples
-from fmengine.ode.dynamics import Flow
+from fmengine.ode.field import Flow
 from fmengine.ode.options import Options
-from fmengine.ode.samples import Progress, Rows, Status
-from fmengine.ode.span import Span
+from fmengine.ode.samples import OnProgress, Rows, Status
 
 
 class _Failure(Exception):
@@ -22,10 +21,10 @@ class _Failure(Exception):
 class _Derivative:
     """The flow as torchdiffeq calls it. It keeps t in range, counts, and ends a solve that has failed."""
 
-    def __init__(self, flow: Flow, rows: Rows, span: Span, options: Options) -> None:
+    def __init__(self, flow: Flow, rows: Rows, options: Options) -> None:
         self._flow = flow
         self._rows = rows
-        self._bounds = span.bounds(rows["x"].dtype)
+        self._bounds = flow.span.bounds(rows["x"].dtype)
         self._options = options
         self._steps = 0
         self.calls = 0
@@ -34,10 +33,8 @@ class _Derivative:
 
     def __call__(self, t: Tensor, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         x = self._rows["x"]
-        slopes = tuple(x.new_empty(state.shape) for state in states)
-        self._flow.write_slopes(
-            states[0].to(x, copy=True), t.to(x).clamp(*self._bounds).repeat(len(x)), self._rows, slopes
-        )
+        t = t.to(x).clamp(*self._bounds).repeat(len(x))
+        slopes = tuple(slope.clone() for slope in self._flow.slopes(states[0].to(x, copy=True), t, self._rows))
         self.calls += 1
         self.require_finite(slopes)
         return slopes
@@ -56,19 +53,18 @@ class _Derivative:
         self._steps += 1
 
 
-class ExternalStepper:
+class Torchdiffeq:
     """torchdiffeq judges a batch by one error norm, so a method that looks at errors gets one sample at a time."""
 
-    def __init__(self, flow: Flow, span: Span, options: Options, grid: np.ndarray) -> None:
+    def __init__(self, flow: Flow, options: Options, grid: np.ndarray) -> None:
         self._flow = flow
-        self._span = span
         self._options = options
         self._grid = grid
 
-    def run(self, pieces: Iterable[Rows], progress: Progress | None) -> Iterator[Rows]:
+    def run(self, pieces: Iterable[Rows], progress: OnProgress | None) -> Iterator[Rows]:
         solved = 0
         for piece in pieces:
-            size = 1 if self._options.iterates else samples.count(piece)
+            size = 1 if self._options.method.iterates else samples.count(piece)
             results = []
             for first in range(0, samples.count(piece), size):
                 results.append(self._solve(samples.window(piece, first, first + size)))
@@ -77,11 +73,14 @@ class ExternalStepper:
                     progress(solved)
             yield samples.concatenate(results)
 
+    def rehearse(self, piece: Rows) -> None:
+        """There is no graph to run."""
+
     def _solve(self, rows: Rows) -> Rows:
         from torchdiffeq import odeint
 
         x, options = rows["x"], self._options
-        derivative = _Derivative(self._flow, rows, self._span, options)
+        derivative = _Derivative(self._flow, rows, options)
         states = tuple(rows[part] for part in self._flow.parts)
         times = torch.from_numpy(self._grid if options.trajectory else self._grid[[0, -1]]).to(x.device)
         settings = {"atol": options.atol, "rtol": options.rtol, "options": self._method_options(times)}

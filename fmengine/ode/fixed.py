@@ -1,52 +1,156 @@
-"""The stepper for every fixed-step method."""
+"""Every fixed-step method as the same data, a `Schedule`, and the loop that follows one."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
+import pydantic
 import torch
 
+from fmengine.errors import FmengineError
 from fmengine.ode import samples
-from fmengine.ode.dynamics import Flow
+from fmengine.ode.field import Flow
 from fmengine.ode.graphs import Graphs, Work
-from fmengine.ode.options import Options
-from fmengine.ode.samples import Progress, Rows, Status
-from fmengine.ode.schedules import Schedule
-from fmengine.ode.span import Span
+from fmengine.ode.options import Method, Options, Span, Tableau
+from fmengine.ode.samples import OnProgress, Rows, Status
 from fmkernels.ode import StageSums
 
+_PREDICTOR_SLOPES = 3
+_CORRECTOR_SLOPES = 4
+_STEPS_FOR_FULL_COSINE = 20  # with fewer, it would leave the middle too coarse
 
-class FixedStepper:
+
+@dataclass(frozen=True)
+class Schedule:
+    """Stage j of step i evaluates the field at (x, times[i, j]), then adds weights[i, j] · slopes to x.
+
+    Slopes are listed oldest first: those carried over from earlier steps, then this step's. x0 stands in for
+    the slope before the first, and zeros for any before that.
+    """
+
+    grid: np.ndarray  # [steps + 1]: the time that x has reached before and after each step
+    times: np.ndarray  # [steps, stages]
+    weights: np.ndarray  # [steps, stages, carried + stages]
+
+    @property
+    def stages(self) -> int:
+        return self.times.shape[1]
+
+    @property
+    def carried(self) -> int:
+        return self.weights.shape[2] - self.stages
+
+
+@functools.lru_cache(maxsize=64)
+def build_schedule(method: Method, span: Span, steps: int, shift: float) -> Schedule:
+    if method.tableau:
+        return _runge_kutta(method.tableau, span.grid(steps, shift))
+    # The method is weakest at the ends, with no history at one and no corrector at the other. That is also where an
+    # image's field turns fastest: its largest components near the noise, its smallest near the data.
+    return _multistep(span.grid(steps, shift, cosine=min(1, steps / _STEPS_FOR_FULL_COSINE)))
+
+
+def _runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
+    """x moves from one stage's state to the next, so the weights are differences of the tableau's rows."""
+    rows = np.array([row + (0,) * (len(tableau.rows) - len(row)) for row in tableau.rows])
+    sizes = np.diff(grid)[:, None]
+    return Schedule(grid, grid[:-1, None] + sizes * tableau.nodes, sizes[:, None] * np.diff(rows, axis=0, prepend=0))
+
+
+def _multistep(grid: np.ndarray) -> Schedule:
+    """Adams–Bashforth, with an Adams–Moulton corrector that costs no evaluation.
+
+    The slope at a predicted point first corrects the step that led there, then helps to predict the next. The first
+    steps use the slopes that there are, which leaves the method third order on an even grid and fourth on a cosine.
+    """
+    steps = len(grid) - 1
+    weights = np.zeros((steps, 1, max(_PREDICTOR_SLOPES + 1, _CORRECTOR_SLOPES)))
+    predicted = np.zeros(0)
+    for step, row in enumerate(weights[:, 0]):
+        known = grid[: step + 1]
+        if step:
+            corrected = _quadrature(known[-_CORRECTOR_SLOPES:], grid[step - 1], grid[step])
+            row[-len(corrected) :] += corrected
+            row[-len(predicted) - 1 : -1] -= predicted
+        predicted = _quadrature(known[-_PREDICTOR_SLOPES:], grid[step], grid[step + 1])
+        row[-len(predicted) :] += predicted
+    return Schedule(grid, grid[:-1, None], weights)
+
+
+def _quadrature(nodes: np.ndarray, start: float, end: float) -> np.ndarray:
+    """Weights that integrate, from start to end, the polynomial through values at `nodes`."""
+    powers = np.arange(len(nodes))
+    scaled = (nodes - start) / (end - start)  # keeps the Vandermonde matrix well conditioned on a fine grid
+    return (end - start) * np.linalg.solve(scaled ** powers[:, None], 1 / (powers + 1))
+
+
+class FittedSolver(pydantic.BaseModel):
+    """A method fitted to one model, as it is stored.
+
+    Step i evaluates the field at grid[i], then adds weights[i] · (x0, slope 0, ..., slope i) to x.
+    """
+
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    version: Literal[1]
+    nfe: pydantic.PositiveInt
+    grid: list[float] = pydantic.Field(min_length=2)
+    weights: list[list[float]]
+
+    @pydantic.model_validator(mode="after")
+    def _check_shapes(self) -> "FittedSolver":
+        sizes = np.diff(self.grid)
+        if not ((sizes > 0).all() or (sizes < 0).all()):
+            raise ValueError("grid must run one way")
+        if [len(row) for row in self.weights] != list(range(2, len(sizes) + 2)):
+            raise ValueError(f"weights must be {len(sizes)} rows, of lengths 2, 3 and so on")
+        return self
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any]) -> "FittedSolver":
+        try:
+            return cls.model_validate(dict(data))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            fault = " ".join([*map(str, first["loc"][:1]), first["msg"]])
+            raise FmengineError(f"This is not a fitted solver that can be read ({fault}). Fit it again.") from None
+
+    def schedule(self) -> Schedule:
+        steps, grid = len(self.weights), np.array(self.grid)
+        rows = [[0.0] * (steps + 1 - len(row)) + row for row in self.weights]
+        return Schedule(grid, grid[:-1, None], np.array(rows)[:, None])
+
+
+class FixedGrid:
     """Follows a `Schedule`. One graph serves all steps, since a step reads its times and weights from a buffer."""
 
     def __init__(
-        self, flow: Flow, schedule: Schedule, span: Span, options: Options, like: Rows, capacity: int, graphs: Graphs
+        self, flow: Flow, schedule: Schedule, options: Options, like: Rows, capacity: int, graphs: Graphs
     ) -> None:
         self._flow = flow
         self._schedule = schedule
         self._options = options
         self._graphs = graphs
         x = like["x"]
-        times = schedule.times.clip(*span.bounds(x.dtype))
-        table = torch.from_numpy(np.concatenate([times[..., None], schedule.weights], axis=2)).to(x)
-        self._plans = table.unbind()
-        self._plan = torch.empty_like(table[0])  # [stages, a time and then the weights]
+        times = schedule.times.clip(*flow.span.bounds(x.dtype))
+        self._plans = torch.from_numpy(np.concatenate([times[..., None], schedule.weights], axis=2)).to(x)
+        self._plan = torch.empty_like(self._plans[0])  # [stages, a time and then the weights]
         self._rows = samples.empty_like(like, capacity)
         self._slopes = [x.new_empty(schedule.weights.shape[2], *self._rows[part].shape) for part in flow.parts]
 
-    def run(self, pieces: Iterable[Rows], progress: Progress | None) -> Iterator[Rows]:
+    def run(self, pieces: Iterable[Rows], progress: OnProgress | None) -> Iterator[Rows]:
         solved = 0
+        # On a CPU, NumPy copies so small a plan in a quarter of torch's time.
+        plans, buffer = (each.numpy() if each.is_cpu else each for each in (self._plans, self._plan))
         for piece in pieces:
             size, steps = samples.count(piece), len(self._plans)
-            rows = samples.window(self._rows, 0, size)
-            samples.assign(rows, piece)
-            if carried := self._schedule.carried:
-                for slopes in self._slopes:
-                    slopes.zero_()  # missing history has no weight, but 0 × NaN is NaN
-                self._slopes[0][carried - 1, :size] = rows["x"]
+            rows = self._seat(piece)
             frames = [rows["x"].clone()] if self._options.trajectory else []
             step = self._bind(rows)
-            for taken, plan in enumerate(self._plans, 1):
-                self._plan.copy_(plan)
+            for taken, plan in enumerate(plans, 1):
+                buffer[...] = plan
                 self._graphs.run(size, step)
                 if frames:
                     frames.append(rows["x"].clone())
@@ -55,20 +159,38 @@ class FixedStepper:
             solved += size
             yield self._results(rows) | ({"trajectory": torch.stack(frames, dim=1)} if frames else {})
 
+    def rehearse(self, piece: Rows) -> None:
+        """Run every graph that pieces of this size need, once."""
+        self._plan.copy_(self._plans[0])
+        self._graphs.run(samples.count(piece), self._bind(self._seat(piece)))
+
+    def _seat(self, piece: Rows) -> Rows:
+        size = samples.count(piece)
+        rows = samples.window(self._rows, 0, size)
+        samples.assign(rows, piece)
+        if carried := self._schedule.carried:
+            for slopes in self._slopes:
+                slopes.zero_()  # missing history has no weight, but 0 × NaN is NaN
+            self._slopes[0][carried - 1, :size] = rows["x"]
+        return rows
+
     def _bind(self, rows: Rows) -> Work:
         """One step on these rows, with every view made beforehand."""
         size, carried = samples.count(rows), self._schedule.carried
-        x, write_slopes = rows["x"], self._flow.write_slopes
+        x, slopes_at = rows["x"], self._flow.slopes
         sums = [StageSums(slopes[:, :size], self._plan[:, 1:], self._options.kernels) for slopes in self._slopes]
-        parts = [(rows[name], part.add_to) for name, part in zip(self._flow.parts, sums, strict=True)]
-        slopes = list(zip(*(part.slopes for part in sums), strict=True))
-        stages = list(enumerate(zip(self._plan[:, :1].expand(-1, size).unbind(), slopes[carried:], strict=True)))
+        parts = list(zip(self._flow.parts, sums, strict=True))
+        stages = [
+            (stage, t, [(rows[name], part.slopes[carried + stage], part.add_to) for name, part in parts])
+            for stage, t in enumerate(self._plan[:, :1].expand(-1, size).unbind())
+        ]
         moves = [move for part in sums for move in zip(part.slopes, part.slopes[len(stages) :], strict=False)]
 
         def step() -> None:
-            for stage, (t, newest) in stages:
-                write_slopes(x.clone(), t.clone(), rows, newest)
-                for state, add_to in parts:
+            for stage, t, targets in stages:
+                for part, slope in enumerate(slopes_at(x.clone(), t.clone(), rows)):
+                    state, newest, add_to = targets[part]
+                    newest.copy_(slope)
                     add_to(stage, state, state)
             for older, newer in moves:
                 older.copy_(newer)

@@ -1,18 +1,22 @@
-"""Runs a stepper's work eagerly until it is known to be safe to capture, and from then on as CUDA graphs."""
+"""Runs a solver's work eagerly until it is known to be safe to capture, and from then on as CUDA graphs."""
 
 import functools
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fmengine.errors import FmengineError
-from fmengine.ode.audit import Audit
-from fmengine.ode.introspection import fingerprint
+from fmengine.ode.field import is_capturable, modules_of
 
 Work = Callable[[], None]  # reads and writes static buffers, and leaves nothing else behind
+
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class Recorder(Protocol):
@@ -107,6 +111,8 @@ class Graphs:
         self._device = device
         self._wanted = wanted
         self._obstacle = "graphs=False" if wanted is False else obstacle
+        if wanted is None and not is_capturable(field):
+            self._obstacle = obstacle or "fmengine did not build this field's network. Pass graphs=True to capture it"
         self._state: object = None
         self.captures = 0
         self.replays = 0
@@ -120,9 +126,17 @@ class Graphs:
         self._drop_graphs()
         self._warm: set[Hashable] = set()
         self._audited = False
+        # The first run may compile or fill a cache, which an audit would hold against the field. Another's field is
+        # watched in its first run, and so compiles in its second.
+        self._runs_before_audit = 1 if is_capturable(self._field) else 2
         self.eager_reason: str | None = None
         if self._obstacle or self._recorder is None:
             self._give_up(self._obstacle or f"the samples are on {self._device}")
+
+    @property
+    def settled(self) -> bool:
+        """Whether all work that has run will be replayed from now on, or else never."""
+        return self._recorder is None or self._graphs.keys() >= self._warm
 
     def forget_if_stale(self) -> None:
         """A graph holds addresses and Python values as they were at capture. Call this when they may have changed."""
@@ -132,7 +146,7 @@ class Graphs:
     def _snapshot(self) -> object:
         autocast = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         precision = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        return fingerprint(self._field), autocast, precision
+        return _fingerprint(self._field), autocast, precision
 
     def run(self, key: Hashable, work: Work) -> None:
         """`key` must tell apart all work that differs in its buffers or shapes."""
@@ -150,14 +164,14 @@ class Graphs:
     def _warm_up(self, recorder: Recorder, key: Hashable, work: Work) -> None:
         if self._graphs and recorder.crowded():
             self._drop_graphs()  # eager work cannot borrow their pool. Those still needed will be captured again
-        # The very first run may compile or fill a cache, which an audit would hold against the field.
-        audit = self._warm and not self._audited
+        audit = not self._runs_before_audit and not self._audited
         recorder.warm_up(functools.partial(self._audit, work) if audit else work)
+        self._runs_before_audit = max(self._runs_before_audit - 1, 0)
         self._warm.add(key)
 
     def _audit(self, work: Work) -> None:
         self._state = self._snapshot()
-        with Audit(self._device) as audit:
+        with _Audit(self._device) as audit:
             work()
         self._audited = True
         if audit.obstacle:
@@ -177,3 +191,79 @@ class Graphs:
             self._audited = False
             raise FmengineError(f"graphs=True, but no CUDA graph can be used: {reason}. Leave it out to run eagerly.")
         self._recorder, self._graphs, self.eager_reason = None, {}, reason
+
+
+def _fingerprint(field: object) -> list[object]:
+    """Changes when a weight is written, moved or replaced, or an attribute of the field or of a layer is set."""
+    return [_mark(getattr(holder, "__dict__", None)) for holder in (field, *modules_of(field))]
+
+
+def _mark(item: object, depth: int = 4) -> object:
+    if isinstance(item, Tensor):
+        has_memory = item.layout == torch.strided and type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
+        return id(item), item.data_ptr() if has_memory else 0, 0 if item.is_inference() else item._version
+    if isinstance(item, (dict, list, tuple)) and depth:
+        return [_mark(each, depth - 1) for each in (item.values() if isinstance(item, dict) else item)]
+    return item if isinstance(item, (str, int, float)) else id(item)
+
+
+class _Audit(TorchDispatchMode):
+    """Runs every op as usual, and keeps in `obstacle` the first reason why one could not be replayed.
+
+    Asking first matters: some mistakes capture without complaint and replay wrongly, and a capture that does fail
+    leaves CUDA's random generator and allocator in a doubtful state.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.obstacle: str | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or a compiled field would run uncompiled here, and the audit would pass judgement on other code."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.obstacle is None and (fault := self._fault(func, args, kwargs or {}, result)):
+            self.obstacle = f"{func} {fault}"
+        return result
+
+    def _fault(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> str | None:
+        if not isinstance(op, torch._ops.OpOverload):
+            return "is control flow"
+        name = op.overloadpacket.__name__
+        if torch.Tag.data_dependent_output in op.tags or name == "_linalg_check_errors":
+            return "reads a value on the host"
+        if _selects_by_mask(args[1]) if name in _INDEXING else torch.Tag.dynamic_output_shape in op.tags:
+            return "has a shape that depends on the data"
+        if torch.Tag.nondeterministic_seeded in op.tags and _dropout(op, args, kwargs) != 0:
+            return "draws random numbers"
+        if self._moves_data(name, [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]):
+            return "copies data to or from the host"
+        return None
+
+    def _moves_data(self, name: str, tensors: list[Tensor]) -> bool:
+        elsewhere = [tensor for tensor in tensors if tensor.device != self._device]
+        if len(elsewhere) == len(tensors):
+            return False
+        # `lift_fresh` is all that shows of torch.tensor(..., device=...).
+        if name == "lift_fresh":
+            return True
+        # A scalar on the host reaches any other op by value.
+        return any(name in ("copy_", "_to_copy") or (tensor.ndim > 0 and tensor.numel() > 0) for tensor in elsewhere)
+
+
+def _selects_by_mask(indices: Sequence[Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def _dropout(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float | None:
+    """Attention is tagged as random even when it drops nothing. None for an op with no such argument."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.name == "dropout_p":
+            return args[position] if position < len(args) else kwargs.get("dropout_p", 0.0)
+    return None

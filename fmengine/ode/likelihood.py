@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from fmengine import rng
 from fmengine.errors import FmengineError
-from fmengine.ode.driver import Driver, fit_batch_size
-from fmengine.ode.dynamics import Field, FlowWithDivergence
-from fmengine.ode.options import Options, require_count
-from fmengine.ode.samples import Progress, Rows, Samples, Status
-from fmengine.ode.span import Span
+from fmengine.ode.field import Field, Flow, modules_of
+from fmengine.ode.options import Options, Span, require_count
+from fmengine.ode.samples import OnProgress, Rows, Samples, Status
+from fmengine.ode.solve import Driver, fit_batch_size
+from fmkernels.ode import row_dot
 
 Trace = Literal["hutchinson", "exact"]
 
 # The first is the paper's. It would leave an exact trace several thousandths of a nat off on a Gaussian mixture.
 _DEFAULT_TOLERANCE = {"hutchinson": 1e-5, "exact": 1e-6}
+_MOST_CAPTURED_BACKWARDS = 32  # a graph holds a copy of the network's launches for each, at every stage
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class LikelihoodEstimator(Driver):
             raise FmengineError(f"trace must be 'hutchinson' or 'exact', not {trace!r}.")
         require_count("probes", probes)
         given = {name: value for name, value in options.items() if value is not None}
-        settings = Options.from_keywords(**dict.fromkeys(("atol", "rtol"), _DEFAULT_TOLERANCE[trace]) | given)
+        settings = Options.for_field(field, **dict.fromkeys(("atol", "rtol"), _DEFAULT_TOLERANCE[trace]) | given)
         if settings.trajectory or settings.time_range is not None:
             raise FmengineError(
                 "A likelihood always runs over the field's own time_range and keeps no trajectory. "
@@ -51,15 +54,15 @@ class LikelihoodEstimator(Driver):
             )
         self._prior_std = float(getattr(field, "prior_std", 1.0))
         span = Span.of(field).reversed()
-        flow = FlowWithDivergence(field, span, 0 if trace == "exact" else probes, seed, settings.kernels)
-        super().__init__(flow, span, settings)
+        flow = _FlowWithDivergence(field, span, 0 if trace == "exact" else probes, seed, settings.kernels)
+        super().__init__(flow, settings)
 
     def __call__(
-        self, x: Tensor, cond: Tensor | None = None, indices: Tensor | None = None, progress: Progress | None = None
+        self, x: Tensor, cond: Tensor | None = None, indices: Tensor | None = None, progress: OnProgress | None = None
     ) -> Likelihood:
         return next(self.stream([Samples(x, cond, indices)], progress))
 
-    def stream(self, batches: Iterable[Samples | Tensor], progress: Progress | None = None) -> Iterator[Likelihood]:
+    def stream(self, batches: Iterable[Samples | Tensor], progress: OnProgress | None = None) -> Iterator[Likelihood]:
         """One result for each batch, in order. Batches are read as slots fall free, so memory stays flat."""
         for rows in self._integrate(batches, progress):
             noise = rows["x"]
@@ -81,7 +84,7 @@ def log_likelihood(
     probes: int = 1,
     seed: int = 0,
     indices: Tensor | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
     **options: Any,
 ) -> Likelihood:
     """log p of each sample of x [N, ...] under the flow from N(0, field.prior_std²), by default a standard normal.
@@ -92,6 +95,93 @@ def log_likelihood(
     """
     estimator = LikelihoodEstimator(field, trace, probes, seed, atol=atol, rtol=rtol, **fit_batch_size(options, x))
     return estimator(x, cond, indices, progress)
+
+
+class _FlowWithDivergence(Flow):
+    """d[x, log_volume]/dt = [v, div v] (App. C). With no probes the divergence is exact; else Hutchinson's."""
+
+    parts = ("x", "log_volume")
+
+    def __init__(self, field: Field, span: Span, probes: int, seed: int, kernels: str) -> None:
+        super().__init__(field, span)
+        self._probes = probes
+        self._seed = seed
+        self._kernels = kernels
+        self._known_to_ignore_x = False
+
+    def prepare(self, piece: Rows) -> Rows:
+        x = piece["x"]
+        rows = {name: tensor for name, tensor in piece.items() if name != "indices"}
+        for probe in range(self._probes):
+            keys = rng.keys(self._seed, "probe", probe, piece["indices"])
+            rows[f"probe{probe}"] = rng.signs(keys, x.shape[1:]).to(x.dtype)
+        return rows | {"log_volume": x.new_zeros(len(x))}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Freeze the weights, or layers would save inputs for weight gradients and custom ops would compute them."""
+        weights = [each for layer in modules_of(self.field) for each in layer.parameters(False) if each.requires_grad]
+        for weight in weights:
+            weight.requires_grad_(False)
+        try:
+            with super().scope():
+                yield
+        finally:
+            for weight in weights:
+                weight.requires_grad_(True)
+
+    def tolerances(self, atol: float, rtol: float, width: int) -> list[tuple[float, float]]:
+        """An exact log p is held to the tolerance in nats, which is a relative error in p, however large log p is.
+
+        Probe noise dwarfs that, so Hutchinson's estimate is held to it in nats a dimension, as bpd is reported.
+        """
+        return [(atol, rtol), (atol * width, rtol) if self._probes else (max(atol, rtol), 0.0)]
+
+    def capture_obstacle(self, rows: Rows) -> str | None:
+        backwards = self._probes or rows["x"][0].numel()
+        return f"an evaluation takes {backwards} backward passes" if backwards > _MOST_CAPTURED_BACKWARDS else None
+
+    def slopes(self, x: Tensor, t: Tensor, rows: Rows) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            # A field may overwrite its argument, which autograd allows of a copy only.
+            velocity = self.velocity(x.requires_grad_().clone(), t, rows.get("cond"))
+        divergence = x.new_zeros(len(x))
+        passes = self._probes or x[0].numel()
+        for index in range(passes):
+            direction = rows[f"probe{index}"] if self._probes else _unit_vectors(x, index)
+            gradient = _pull_back(velocity, x, direction, again=index + 1 < passes)
+            if gradient is None:
+                velocity = velocity.clone()  # the field may reuse its output
+                self._check_that_x_is_ignored(x.detach(), t, rows.get("cond"))
+                break
+            divergence.add_(row_dot(gradient.contiguous(), direction, self._kernels), alpha=1 / (self._probes or 1))
+        return velocity.detach(), divergence
+
+    def _check_that_x_is_ignored(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
+        """No gradient means zero divergence only if the field really is the same everywhere."""
+        if self._known_to_ignore_x:
+            return
+        middle = self.span.start + self.span.length / 2
+        here, there = (self.velocity(y, torch.full_like(t, middle), cond).clone() for y in (x.clone(), x / 3 + 1))
+        if not torch.allclose(here, there, equal_nan=True):
+            raise FmengineError(
+                "The field's output depends on x, but no gradient reaches x, so its divergence cannot be taken. "
+                "Remove any no_grad, inference_mode, detach or NumPy call between them."
+            )
+        self._known_to_ignore_x = True
+
+
+def _pull_back(velocity: Tensor, x: Tensor, direction: Tensor, again: bool) -> Tensor | None:
+    """directionᵀ ∂velocity/∂x, or None where autograd finds no path between them."""
+    if not velocity.requires_grad:
+        return None
+    return torch.autograd.grad(velocity, x, direction, retain_graph=again, allow_unused=True)[0]
+
+
+def _unit_vectors(x: Tensor, index: int) -> Tensor:
+    vectors = torch.zeros_like(x)
+    vectors.view(len(x), -1)[:, index].fill_(1)
+    return vectors
 
 
 def _log_normal(x: Tensor, std: float) -> Tensor:

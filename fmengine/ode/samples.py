@@ -10,7 +10,7 @@ from torch import Tensor
 from fmengine.errors import FmengineError
 
 Rows = dict[str, Tensor]  # named tensors with one row a sample
-Progress = Callable[[float], object]  # told how many samples are solved so far, with those under way as fractions
+OnProgress = Callable[[float], object]  # told how many samples are solved, with those under way as fractions
 
 
 class Samples(NamedTuple):
@@ -51,11 +51,13 @@ def count(rows: Rows) -> int:
 
 
 def window(rows: Rows, start: int, stop: int) -> Rows:
+    if start == 0 and stop >= count(rows):
+        return rows
     return {name: tensor[start:stop] for name, tensor in rows.items()}
 
 
 def empty_like(rows: Rows, length: int) -> Rows:
-    return {name: tensor.new_empty(length, *tensor.shape[1:]) for name, tensor in rows.items()}
+    return {name: tensor.new_empty((length, *tensor.shape[1:])) for name, tensor in rows.items()}
 
 
 def assign(target: Rows, source: Rows) -> None:
@@ -74,4 +76,4 @@ def layout(rows: Rows) -> dict[str, tuple[torch.Size, torch.dtype, torch.device]
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """`values` with trailing axes of length 1, to broadcast against `like`."""
-    return values.view(*values.shape, *[1] * (like.ndim - values.ndim))
+    return values.view(values.shape + (1,) * (like.ndim - values.ndim))

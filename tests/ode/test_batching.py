@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ode_fields import noise, rotated, rotation
+from ode_fields import Mixture, noise, rotated, rotation
 
 from fmengine import FmengineError, solve
 from fmengine.ode import Integrator, Samples, Status
@@ -32,6 +32,18 @@ def test_a_sample_gets_the_same_bits_however_it_is_batched(turns, cuts, batch_si
     for name, axis in (("x", 0), ("nfe", 0), ("trajectory", 1)):
         ours, expected = (torch.cat([getattr(each, name) for each in run], axis) for run in (streamed, alone))
         assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 5, 7)])
+@pytest.mark.parametrize("ends", [(0, 1), (0.99, 0.3)])
+def test_small_states_take_a_shorter_path_to_the_same_bits(monkeypatch, ends, shape, dtype):
+    field, x0 = Mixture(shape, std=0.5, dtype=dtype), noise(21, *shape, dtype=dtype)
+    x0[4], x0[5] = math.nan, 0
+    small = solve(field, x0, batch_size=8, time_range=ends)
+    monkeypatch.setattr("fmengine.ode.dopri5._MOST_SMALL_ELEMENTS", 0)
+    general = solve(field, x0, batch_size=8, time_range=ends)
+    torch.testing.assert_close(vars(small), vars(general), atol=0, rtol=0, equal_nan=True)
 
 
 def test_finished_samples_stop_costing_and_slots_are_refilled():

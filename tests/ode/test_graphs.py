@@ -5,7 +5,6 @@ import subprocess
 import sys
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from ode_fields import noise, rotation, tiny_field
@@ -35,11 +34,10 @@ def place(request, monkeypatch):
     return torch.device(request.param)
 
 
-TABLE = np.ones(1)
-
-
 class Swirl(nn.Module):
     """Elementwise throughout, so that padding a batch cannot change its rounding."""
+
+    capturable = True
 
     def __init__(self):
         super().__init__()
@@ -48,7 +46,7 @@ class Swirl(nn.Module):
         self.bend = torch.abs
 
     def forward(self, x, t, turns):
-        return rotation(x, t, turns) + self.gain * TABLE.item(0) * self.weight * x.flip(1) * self.bend(t[:, None])
+        return rotation(x, t, turns) + self.gain * self.weight * x.flip(1) * self.bend(t[:, None])
 
 
 def problem(place, count=7):
@@ -75,6 +73,26 @@ def test_graphs_are_kept_across_calls(place):
     assert 0 < captures[2] == captures[3] <= 5  # the start, and steps of 7, 4, 2 and 1 samples
 
 
+def test_anothers_field_is_captured_only_when_asked(place):
+    default, asked = (Integrator(rotation, graphs=graphs) for graphs in (None, True))
+    assert_same(asked(*problem(place)), default(*problem(place)))
+    assert "graphs=True" in default.graphs.eager_reason and asked.graphs.replays > default.graphs.captures == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_after_a_warm_up_every_step_is_a_replay(place, method):
+    field, (x, turns) = Swirl().to(place), problem(place)
+    graphed, eager = (METHODS[method](field, graphs=graphs) for graphs in (None, False))
+    graphed.warm_up(x, torch.ones_like(turns))  # these would all finish together, and the others do not
+    with mock.patch.object(field.__class__, "forward", side_effect=AssertionError):
+        result = graphed(x, turns)
+    assert_same(result, eager(x, turns))
+
+
+def test_a_warm_up_evaluates_nothing_where_nothing_can_be_captured():
+    Integrator(lambda x, t: pytest.fail("the field was called")).warm_up(noise(2, 2))
+
+
 def test_graphs_make_way_for_a_warm_up_when_memory_is_short(place, monkeypatch):
     field = Swirl().to(place)
     roomy, crowded = (METHODS["dopri5"](field, batch_size=4) for _ in range(2))
@@ -86,6 +104,17 @@ def test_graphs_make_way_for_a_warm_up_when_memory_is_short(place, monkeypatch):
     assert crowded.graphs.captures > roomy.graphs.captures
 
 
+class Wrapper(nn.Module):
+    capturable = True
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return self.inner(*inputs)
+
+
 CHANGES = {
     "loaded": lambda field: field.load_state_dict({"weight": 2 * field.weight}),
     "written unseen": lambda field: field.weight.data.mul_(2),
@@ -93,7 +122,6 @@ CHANGES = {
     "replaced": lambda field: field.load_state_dict({"weight": 2 * field.weight}, assign=True),
     "setting": lambda field: setattr(field, "gain", 2.0),
     "function": lambda field: setattr(field, "bend", torch.neg),
-    "global array": lambda field: np.negative(TABLE, out=TABLE),
 }
 
 
@@ -101,11 +129,8 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_replay_equals_eager_after_new_weights(place, change, method):
     module = Swirl().to(place)
-
-    def field(x, t, turns):
-        return module(x, t, turns)
-
-    graphed, inputs = METHODS[method](field, graphs=True), problem(place, 1)
+    field = Wrapper(module)
+    graphed, inputs = METHODS[method](field), problem(place, 1)
     graphed(*inputs)
     replays = graphed.graphs.replays
     CHANGES[change](module)
@@ -116,7 +141,8 @@ def test_replay_equals_eager_after_new_weights(place, change, method):
 @pytest.mark.parametrize("build", [Integrator, LikelihoodEstimator])
 def test_our_unet_is_captured(place, build):
     field, x = tiny_field("flow.method=ddpm").to(place), noise(1, 3, 16, 16).to(place)
-    graphed, eager = (build(field, solver="euler", nfe=4, graphs=graphs) for graphs in (True, False))
+    field.capturable = True
+    graphed, eager = (build(field, solver="euler", nfe=4, graphs=graphs) for graphs in (None, False))
     assert_same(graphed(x), eager(x), tolerance=1e-3 if place.type == "cuda" else 0)
     assert graphed.graphs.replays == 2
 
@@ -155,7 +181,9 @@ UNSAFE = {
 @pytest.mark.parametrize("reason", UNSAFE)
 def test_a_field_that_cannot_be_captured_runs_eagerly_and_says_why(place, reason):
     x0 = noise(3, 2).to(place)
-    default, eager, forced = (Integrator(UNSAFE[reason], "euler", nfe=12, graphs=each) for each in (None, False, True))
+    field = UNSAFE[reason]
+    field.capturable = True
+    default, eager, forced = (Integrator(field, "euler", nfe=12, graphs=each) for each in (None, False, True))
     assert_same(default(x0), eager(x0))
     assert reason in default.graphs.eager_reason and not default.graphs.captures
     with pytest.raises(FmengineError, match=reason):
@@ -168,7 +196,7 @@ def test_attention_and_lookups_are_not_mistaken_for_obstacles(place):
     def field(x, t, label):
         return F.scaled_dot_product_attention(x, x, x) + table[label][:, None, None]
 
-    estimator = LikelihoodEstimator(field, solver="euler", nfe=4, graphs=True)
+    estimator = LikelihoodEstimator(field, solver="euler", nfe=5, graphs=True)
     assert estimator(noise(2, 1, 4, 8).to(place), torch.tensor([2, 0])).ok.all()
     assert estimator.graphs.replays == 2
 
@@ -211,7 +239,9 @@ def test_graphs_keep_their_cublas_workspace_when_others_are_destroyed():
 FAILED_CAPTURE = """
 import math, torch
 from fmengine.ode import Integrator
-integrator = Integrator(lambda x, t: torch.cuda.synchronize() or x)
+field = lambda x, t: torch.cuda.synchronize() or x
+field.capturable = True
+integrator = Integrator(field)
 x0 = torch.randn(3, 2, device="cuda")
 torch.testing.assert_close(integrator(x0).x, math.e * x0, atol=1e-3, rtol=0)
 assert "capture failed" in integrator.graphs.eager_reason
@@ -225,7 +255,7 @@ def test_cuda_is_usable_after_a_real_capture_fails():
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path!r}\n{FAILED_CAPTURE}"], check=True)
 
 
-def test_the_host_reads_once_an_adaptive_step():
+def test_the_host_reads_once_to_start_and_once_an_adaptive_step():
     class Reads(torch.overrides.TorchFunctionMode):
         count = 0
 
@@ -235,7 +265,7 @@ def test_the_host_reads_once_an_adaptive_step():
 
     inputs = problem("cpu")
     with Reads() as adaptive:
-        nfe = Integrator(rotation)(*inputs, progress=lambda done: None).nfe
+        nfe = Integrator(rotation, trajectory=True)(*inputs, progress=lambda done: None).nfe
     with Reads() as fixed:
         Integrator(rotation, "midpoint", nfe=10)(*inputs, progress=lambda done: None)
-    assert adaptive.count == (nfe.max() - 2) / 6 and fixed.count == 0
+    assert adaptive.count == 1 + (nfe.max() - 2) / 6 and fixed.count == 0

@@ -97,16 +97,17 @@ def test_a_field_that_hides_its_gradient_is_refused_rather_than_given_no_diverge
 
 
 def test_weights_are_frozen_meanwhile_and_left_as_they_were():
-    layer, trainable = nn.Linear(2, 2), []
+    class Field(nn.Linear):
+        def forward(self, x, t):
+            trainable.append(self.weight.requires_grad)
+            return super().forward(x)
+
+    layer = Field(2, 2)
+    trainable = []
     layer.bias.requires_grad_(False)
-
-    def field(x, t):
-        trainable.append(layer.weight.requires_grad)
-        return layer(x)
-
-    log_likelihood(field, noise(2, 2))
+    log_likelihood(layer, noise(2, 2))
     with pytest.raises(RuntimeError):
-        log_likelihood(field, noise(2, 3))
+        log_likelihood(layer, noise(2, 3))
     assert not any(trainable)
     assert layer.weight.requires_grad and layer.weight.grad is None and not layer.bias.requires_grad
 
@@ -125,6 +126,7 @@ def test_an_evaluation_of_the_unet_counts_at_most_2_1_forward_passes():
     [
         ({"trace": "russian roulette"}, "'hutchinson' or 'exact'"),
         ({"probes": 0}, "probes must be"),
+        ({"probes": 10**9}, "probes can be at most 10,000"),
         ({"indices": torch.arange(3)}, "2 integers"),
         ({"time_range": (0, 0.5)}, "field's own time_range"),
     ],

@@ -10,9 +10,8 @@ from torchdiffeq import odeint
 
 from fmengine import FmengineError, solve
 from fmengine.ode import ADAPTIVE_SOLVERS, FIXED_SOLVERS, SOLVERS
-from fmengine.ode.schedules import runge_kutta
-from fmengine.ode.span import Span
-from fmengine.ode.tableaus import DOPRI5, Tableau
+from fmengine.ode.dopri5 import DOPRI5
+from fmengine.ode.options import METHODS, Span, runge_kutta
 
 START = torch.tensor([[0.5, 1.0, 1.5]], dtype=torch.float64)
 
@@ -50,10 +49,7 @@ def test_multistep_beats_midpoint_on_a_gaussian_with_an_images_spectrum(nfe):
 
 
 def test_dopri5s_tableau_is_fifth_order(monkeypatch):
-    tableau = Tableau(DOPRI5.nodes[:-1], DOPRI5.rows)
-    monkeypatch.setattr(
-        "fmengine.ode.driver.build_schedule", lambda _, span, n, shift: runge_kutta(tableau, span.grid(n))
-    )
+    monkeypatch.setitem(METHODS, "euler", runge_kutta(DOPRI5.nodes[:-1], DOPRI5.rows))
     steps = [32, 48, 64]
     errors = [(solve(riccati, START, "euler", steps=n).x - riccati_at(START, 1)).norm() for n in steps]
     assert fitted_order(steps, errors) == pytest.approx(5, abs=0.4)
@@ -170,6 +166,10 @@ def test_nfe_is_spent_exactly(solver, per_call):
         ({"time_range": (1, 1)}, "two different"),
         ({"cond": torch.zeros(2)}, "one row for each"),
         ({"graphs": True}, "the samples are on cpu"),
+        ({"solver": "euler", "nfe": 10**9}, "nfe can be at most 1,000,000"),
+        ({"solver": "multistep", "steps": 10**9}, "steps can be at most 1,000,000"),
+        ({"trajectory": True, "frames": 10**9}, "frames can be at most 100,000"),
+        ({"batch_size": 10**9}, "batch_size can be at most 10,000,000"),
         ({"tol": 1e-3}, "no option 'tol'"),
     ],
 )

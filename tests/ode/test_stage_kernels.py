@@ -1,13 +1,15 @@
 """Both back ends of the solver's arithmetic against float64 formulas."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from ode_fields import Mixture, noise
 
-from fmengine import log_likelihood
-from fmkernels.ode import StageSums, row_dot
+from fmengine import FmengineError, log_likelihood, solve
+from fmengine.ode.solve import _check_kernels
+from fmkernels.ode import StageSums, ops, row_dot
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 each_shape = pytest.mark.parametrize("shape", [(5,), (600, 2), (7, 3, 7), (2, 1024), (3, 3, 19, 19)])
@@ -69,3 +71,41 @@ def test_mismatched_operands_are_refused(device):
         row_dot(x, x[:2])
     with pytest.raises(ValueError, match=r"\[stages, terms\] or"):
         StageSums(x, x[:1, :3])
+
+
+@pytest.fixture
+def launches(device, monkeypatch):
+    """The names of the kernels launched, as in a new process. Those put in `broken` leave out a sample."""
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton is compiling, not interpreting")
+    seen, launch = SimpleNamespace(names=[], broken=set()), ops.launch
+
+    def noted(kernel, grid, *operands, **constants):
+        seen.names.append(name := kernel.fn.__name__)
+        launch(kernel, grid, *operands, **constants)
+        if name in seen.broken:
+            operands[1 if name == "stage_sum" else 2][-1] = 0
+
+    monkeypatch.setattr(ops, "launch", noted)
+    _check_kernels.cache_clear()
+    return seen
+
+
+@pytest.mark.parametrize("kernel", ["stage_sum", "squared_error", "probe_product"])
+def test_a_wrong_kernel_is_named_before_the_field_is_called(device, launches, kernel):
+    launches.broken.add(kernel)
+    with pytest.raises(FmengineError, match=f"{kernel} is off by.*reference"):
+        solve(lambda x, t: pytest.fail("the field was called"), noise(2, 2).to(device), kernels="triton")
+
+
+def test_the_fields_kernels_reach_the_solver_and_are_checked_once(device, launches):
+    def launched(its_own, **options):
+        field.kernels = its_own
+        launches.names.clear()
+        solve(field, noise(2, 2).to(device), "euler", nfe=1, **options)
+        return len(launches.names)
+
+    field = Mixture(device=device)
+    assert launched("reference") == launched("triton", kernels="reference") == 0
+    assert launched("triton") > launched("triton") == 1
+    launched(torch.nn.ModuleList())  # an attribute that only shares the name

@@ -1,6 +1,7 @@
 """Checks, the choice of back end and the launches."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from fmkernels.runtime import launch, use_triton
 
 _TILE = 1024  # elements a program: two 128-bit loads a thread at four warps
 _NARROW = (32, 8)  # samples and elements a program
+_TOLERANCE = 1e-4  # of a kernel against its reference. They differ only in the order of a sum
 
 
 class StageSums:
@@ -68,6 +70,37 @@ def row_dot(a: Tensor, b: Tensor, backend: str = "auto") -> Tensor:
     partial = _partial_sums(a)
     _launch(kernels.probe_product, a, b, partial)
     return partial.sum(1)
+
+
+def compare_with_reference(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What is wrong with the kernels that `backend` would run on such states, or None if nothing is."""
+    try:
+        if not use_triton(backend, torch.empty(0, device=device, dtype=dtype)):
+            return None
+    except ValueError as error:
+        return f"The solver's kernels cannot run here: {error}"
+    generator = torch.Generator().manual_seed(0)
+    for count, width in ((35, 3), (2, _TILE + 16)):  # each kind of tile, in a grid that is more than one and ragged
+        drawn = (torch.randn(shape, generator=generator) for shape in ((5, count, width), (2, 3, count)))
+        states, weights = (tensor.to(device, dtype) for tensor in drawn)
+        for name, op in _USES.items():
+            try:
+                ours, expected = (op(states[:3], weights, *states[3:], each) for each in (backend, "reference"))
+                gap = ((ours - expected).abs().max() / expected.abs().max()).item()
+            except Exception as failure:  # Triton's compiler and CUDA raise many kinds
+                return f"The kernel {name} failed ({failure})"
+            if not gap <= _TOLERANCE:
+                return f"The kernel {name} is off by {gap:.2g} from its reference, where {_TOLERANCE:g} is allowed"
+    return None
+
+
+_USES: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor, str], Tensor]] = {
+    "stage_sum": lambda slopes, weights, x, _, backend: torch.stack(
+        [StageSums(slopes, each, backend).add_to(1, x) for each in (weights, weights[..., 0])]
+    ),
+    "squared_error": lambda slopes, weights, x, y, backend: StageSums(slopes, weights, backend).error_norm(x, y, 1, 2),
+    "probe_product": lambda slopes, weights, x, y, backend: row_dot(x, x + y, backend),
+}
 
 
 def _fuse(backend: str, x: Tensor) -> bool:
