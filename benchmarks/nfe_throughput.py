@@ -23,12 +23,11 @@ from harness import DEVICE, ON_GPU, Report, Row
 import ahead
 import baselines
 from fmengine.config import load_config
-from fmengine.evaluation.runtime import Task
 from solving import equal_error, libraries, networks, on_cpu
 from solving.libraries import Job
 from workers import Plan, measure_all
 
-TASKS: tuple[Task, ...] = ("sample", "likelihood")
+TASKS: tuple[str, ...] = ("sample", "likelihood")
 THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
 OURS = {"ours": partial(libraries.ours, graphs=False)}
 if ON_GPU:
@@ -40,7 +39,7 @@ LARGE_BATCH = {"sample": {"in128": 32, "in32": 256}, "likelihood": {"in128": 16,
 @dataclass(frozen=True)
 class Timing:
     preset: str
-    task: Task
+    task: str
     batch: int
     network: networks.Kind
     solvers: tuple[str, ...] = ("heun",)

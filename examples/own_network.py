@@ -11,10 +11,12 @@ class Network(nn.Module):
     def __init__(self, width: int = 128) -> None:
         super().__init__()
         hidden = [layer for _ in range(3) for layer in (nn.SiLU(), nn.Linear(width, width))]
-        self.layers = nn.Sequential(nn.Linear(3, width), *hidden, nn.SiLU(), nn.Linear(width, 2))
+        self.layers = nn.Sequential(nn.Linear(2 + 8, width), *hidden, nn.SiLU(), nn.Linear(width, 2))
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return self.layers(torch.cat([x, t[:, None]], dim=1))
+        # On a GPU a layer rounds its input to bf16, which would merge nearby times. Their waves stay apart.
+        angles = t[:, None] * 2 ** torch.arange(4, device=t.device)
+        return self.layers(torch.cat([x, angles.sin(), angles.cos()], dim=1))
 
 
 # For images, start from "tiny-fast" and set data.path and data.image_size; x is then [N, C, H, W].

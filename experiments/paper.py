@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from fmengine.evaluation.plane import draw_plane
-from fmengine.evaluation.sweep import settings, sweep
-from fmengine.evaluation.sweep_report import write_report
+from fmengine.evaluation.plots import plot_plane, plot_sweeps
+from fmengine.evaluation.sweep import measure, settings
 from study import Run, Study, mean_and_spread, print_table
 
 METHODS = ("ddpm", "score-matching", "scoreflow", "fm-diffusion", "fm-ot")
@@ -16,9 +15,9 @@ TARGET_MSE = 1e-3
 def figure_7(study: Study, name: str, runs: Mapping[str, Run], count: int) -> dict[str, str]:
     """Draws the figure. Gives each method's straightness and its midpoint error at 20 NFE, as table cells."""
     solvers = settings(["euler", "midpoint", "rk4", "multistep"], NFES, [])
-    sweeps = {method: sweep(run.sampler(), solvers, count) for method, run in runs.items()}
-    write_report(sweeps, {"n": count}, TARGET_MSE, study.out / name)
-    errors = {method: {str(point.solver): point.mse for point in one.points} for method, one in sweeps.items()}
+    sweeps = {method: measure(run.sampler(), solvers, count) for method, run in runs.items()}
+    plot_sweeps({method: one.to_json(TARGET_MSE) for method, one in sweeps.items()}, study.out / name / "sweep.png")
+    errors = {method: {str(point.setting): point.mse for point in one.points} for method, one in sweeps.items()}
     return {
         method: f"{errors[method]['midpoint at 20 NFE']:.1e} | {sweeps[method].straightness:.2f}" for method in runs
     }
@@ -27,7 +26,7 @@ def figure_7(study: Study, name: str, runs: Mapping[str, Run], count: int) -> di
 def checkerboard(study: Study) -> None:
     runs = {method: [study.points(f"flow.method={method}", f"seed={seed}") for seed in SEEDS] for method in METHODS}
     cells = figure_7(study, "checkerboard-sweep", {method: seeds[0] for method, seeds in runs.items()}, 128)
-    draw_plane(runs["fm-ot"][0].sampler(), study.out / "checkerboard-sweep" / "plane.png")
+    plot_plane(runs["fm-ot"][0].sampler(), study.out / "checkerboard-sweep" / "plane.png")
     print_table(
         ["Method", "bpd", "Samples on the board", "NFE", "MSE, midpoint at 20", "Straightness"],
         (

@@ -13,8 +13,8 @@ import fmengine
 from fmengine.data import Checkerboard, open_dataset
 from fmengine.evaluation.features import load_features
 from fmengine.evaluation.likelihood import measure_bpd
-from fmengine.evaluation.sampling import Request, Sampler, Solver
-from fmengine.evaluation.scores import describe, score_model
+from fmengine.evaluation.sampler import Request, Sampler, Setting
+from fmengine.evaluation.scores import Scoring, describe
 from fmengine.ranks import Ranks
 
 IMAGE_STEPS = 800
@@ -52,7 +52,7 @@ class Run:
 
     def nfe(self) -> float:
         def measure() -> float:
-            chunks = self.sampler().draw(Solver(), 16 if self.held_out else 256)
+            chunks = self.sampler().draw(Setting.choose(), 16 if self.held_out else 256)
             return torch.cat([chunk.nfe for chunk in chunks]).double().mean().item()
 
         return self._once("nfe", measure)
@@ -62,7 +62,9 @@ class Run:
             assert self.held_out
             features = load_features("dinov2-small", Ranks().device)
             target = describe(open_dataset(self.held_out, 16), features)
-            return score_model(self.sampler(), Solver.choose(nfe=20), samples, features, target)[features.metric]
+            return Scoring(features, target).of_samples(self.sampler(), Setting.choose(nfe=20), samples)[
+                features.metric
+            ]
 
         return self._once(f"feature_distance_{samples}", measure)
 
@@ -71,7 +73,7 @@ class Run:
 
     def share_on_board(self) -> float:
         def measure() -> float:
-            points = torch.cat([chunk.x for chunk in self.sampler().draw(Solver.choose(nfe=40), 4096)])
+            points = torch.cat([chunk.x for chunk in self.sampler().draw(Setting.choose(nfe=40), 4096)])
             return Checkerboard.log_density(points).isfinite().double().mean().item()
 
         return self._once("share_on_board", measure)

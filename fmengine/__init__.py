@@ -8,12 +8,41 @@ from fmengine.errors import FmengineError
 if TYPE_CHECKING:
     from fmengine.api import fit
     from fmengine.config import load_config
+    from fmengine.evaluation.likelihood import likelihood
+    from fmengine.evaluation.sample import sample
+    from fmengine.evaluation.scores import score
+    from fmengine.evaluation.sweep import sweep
     from fmengine.ode import log_likelihood, solve
     from fmengine.store import load
+    from fmengine.store.exports import export
 
-__all__ = ["FmengineError", "fit", "load", "load_config", "log_likelihood", "solve"]
+__version__ = "0.2.0"
+__all__ = [
+    "FmengineError",
+    "export",
+    "fit",
+    "likelihood",
+    "load",
+    "load_config",
+    "log_likelihood",
+    "sample",
+    "score",
+    "solve",
+    "sweep",
+]
 
-_HOMES = {"fit": "api", "load": "store", "load_config": "config", "log_likelihood": "ode", "solve": "ode"}
+_HOMES = {
+    "export": "store.exports",
+    "fit": "api",
+    "likelihood": "evaluation.likelihood",
+    "load": "store",
+    "load_config": "config",
+    "log_likelihood": "ode",
+    "sample": "evaluation.sample",
+    "score": "evaluation.scores",
+    "solve": "ode",
+    "sweep": "evaluation.sweep",
+}
 
 
 def __getattr__(name: str) -> Any:

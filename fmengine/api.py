@@ -1,42 +1,32 @@
-"""The calls that join `training`, `evaluation` and `store`."""
+"""The calls that join `training` to `evaluation`."""
 
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fmengine.config import Config
-from fmengine.errors import FmengineError
-from fmengine.evaluation import fitted
 from fmengine.evaluation.monitor import Monitor
-from fmengine.files import is_taken, replacing
-from fmengine.store import read_model, write_export
-from fmengine.store.model_card import model_card
-from fmengine.training import train
+from fmengine.training import TrainingDiverged, train
 
 
-def fit(config: Config, network: nn.Module | None = None) -> None:
-    """What `fmengine train` does. `network`, any module called as `network(x, t)`, takes the U-Net's place."""
-    monitor = Monitor(config)
-    train(config, monitor, network=network)
+def fit(
+    config: Config,
+    network: nn.Module | None = None,
+    dataset: Any = None,
+    loss: Callable[..., Tensor] | None = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+) -> None:
+    """What `fmengine train` does, with any of these of your own.
+
+    `network` is a module called as `network(x, t)` or `network(x, t, cond)`. `dataset` is a tensor, an array or a
+    map-style data set, in place of `data.path`. `loss(network, x0, x1, t, cond)` gives one value a sample.
+    Each of `callbacks` is called on rank 0 with every row of metrics.
+    """
+    monitor = Monitor(config, dataset)
+    try:
+        train(config, monitor, network=network, dataset=dataset, loss=loss, callbacks=callbacks)
+    except TrainingDiverged:
+        monitor.draw_curves()
+        raise
     monitor.draw_curves()
-
-
-def export(run: str | Path, out: str | Path, kind: Literal["fmengine", "diffusers"] = "fmengine") -> None:
-    """The EMA weights with a model card, in a folder that appears only when it is whole."""
-    out = Path(out).resolve()
-    if is_taken(out):
-        raise FmengineError(f"{out} exists. Export to a new or empty folder.")
-    model = read_model(run)
-    if kind == "diffusers":
-        from fmengine.store.diffusers_export import DIFFUSERS_USAGE, write_diffusers
-
-        with replacing(out) as draft:
-            draft.mkdir()
-            write_diffusers(model, draft)
-            (draft / "README.md").write_text(model_card(model, kind, DIFFUSERS_USAGE), "utf-8")
-        return
-    files = {"README.md": model_card(model, kind)}
-    if (solvers := model.folder / fitted.FILE).is_file():
-        files[fitted.FILE] = solvers.read_text("utf-8")
-    write_export(run, out, files)

@@ -31,12 +31,21 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path`, with its suffix, that takes its place if the block ends well."""
+    """A hidden name, with `path`'s suffix, that takes its place if the block ends well.
+
+    An empty folder is filled and not replaced: it may be a mount point, or somebody's working directory.
+    """
+    path = path.absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    fill = path.is_dir() and not is_taken(path)
+    draft = (path if fill else path.parent) / f".{uuid.uuid4().hex[:8]}.{path.name[-200:]}"
     try:
         yield draft
-        draft.replace(path)
+        if not fill or not draft.is_dir():
+            draft.replace(path)
+            return
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "manifest.json"):  # which marks it whole
+            file.rename(path / file.name)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
@@ -55,3 +64,13 @@ def locked(folder: Path, busy_message: str) -> Iterator[None]:
         except OSError as error:
             raise FmengineError(f"Cannot lock {folder}: {error.strerror}. Use a file system with flock.") from None
         yield
+
+
+@contextmanager
+def in_utf8(path: Path) -> Iterator[Path]:
+    """A name for an existing file or folder that safetensors and TensorBoard take: its own need not be UTF-8."""
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        yield path if str(path).isprintable() else Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)

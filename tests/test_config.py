@@ -2,13 +2,16 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from fmengine import FmengineError
 from fmengine.config import Config, load_config, parse_config, presets
 from fmengine.config.reading import KEYS
+from fmengine.models import build_network
 from fmengine.training.resume import FREE_KEYS
 
 
@@ -85,3 +88,79 @@ def test_the_manual_has_every_key_and_marks_those_that_a_resume_may_change():
     documented = {key: bool(mark) for key, mark in re.findall(r"^\| `([\w.]+)`( †)? \|", page, re.MULTILINE)}
     leaves = [key for key in KEYS if not any(other.startswith(f"{key}.") for other in KEYS)]
     assert documented == {key: key in FREE_KEYS or key.split(".")[0] in FREE_KEYS for key in leaves}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.lr=0.1", r"did you mean train.learning_rate\?"),
+        ("lr=0.1", r"did you mean train.learning_rate\?"),
+        ("data.size=8", r"did you mean data.image_size\?"),
+        ("model.num_classes=1000000000", "model.num_classes.*1000000$"),
+        ("data.image_size=100000", "data.image_size.*16384$"),
+        ("eval.sample_nfe=1000000000", "eval.sample_nfe.*100000$"),
+        ("flow.mu=" + "-" * 100_000 + "t", "flow.mu.*1000 characters"),
+        ("deepspeed.x=" + "[" * 600 + "]" * 600, "nested more than"),
+        ("deepspeed.x=" + "[" * 100_000, "nested more than"),
+        ("deepspeed" + ".x" * 600 + "=1", "nested more than"),
+        ("deepspeed.amp.enabled=true", "use precision"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_slip_gets_a_short_message_that_leads_somewhere(override, message):
+    with pytest.raises(FmengineError, match=message) as refusal:
+        load_config("tiny", [override])
+    assert len(str(refusal.value)) < 200
+
+
+def test_files_with_dotted_keys_deep_nesting_or_yaml(tmp_path):
+    (file := tmp_path / "run.json").write_text('{"train.steps": 10, "train": {"batch_size": 4}}')
+    assert (load_config(file).train.steps, load_config(file).train.batch_size) == (10, 4)
+    for name, text, message in [
+        ("a.json", '{"train.steps": 10, "train": {"steps": 4}}', "train.steps is given twice"),
+        ("b.json", '{"deepspeed": ' + '{"a": ' * 600 + "1" + "}" * 601, "nested more than"),
+        ("c.yaml", "train:\n  steps: 10\n", "looks like YAML"),
+    ]:
+        (tmp_path / name).write_text(text)
+        with pytest.raises(FmengineError, match=message):
+            load_config(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_smooth_in_time_and_only_the_papers_ignore_profiles(name):
+    config = load_config(name)
+    assert config.model.time_scale <= 10
+    assert (config.data.colour_profiles == "ignore") == bool(re.match(r"(cifar10|in\d+|sr64_256)(-fast)?$", name))
+
+
+def test_a_presets_warm_up_shrinks_with_a_run_that_would_end_inside_it():
+    def warm_up(source, *overrides):
+        return load_config(source, overrides).train.warmup_steps
+
+    assert warm_up("cifar10", "train.steps=30") == warm_up(presets()["cifar10"], "train.steps=30") == 3
+    assert warm_up("cifar10", "train.steps=100000") == 45_000
+    assert warm_up("cifar10", "train.steps=30", "train.warmup_steps=100") == 100
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config({"output_dir": "~/run", "train": {"init_from": "~/other"}}, ["data.path=~/photos"])
+    assert [config.output_dir, config.train.init_from, config.data.path] == [
+        str(tmp_path / name) for name in ("run", "other", "photos")
+    ]
+
+
+def test_a_copied_runs_config_means_the_copy(tmp_path):
+    copy = shutil.copytree(Path(__file__).parent / "fixtures" / "v1" / "run", tmp_path / "copy")
+    for file in copy.rglob("config.json"):
+        assert load_config(file).output_dir == str(copy)
+    assert load_config(copy / "config.json", ["output_dir=elsewhere"]).output_dir == "elsewhere"
+
+
+def test_the_mlp_follows_time_scale():
+    def velocity(scale, t):
+        torch.manual_seed(0)
+        network = build_network(load_config("checkerboard", [f"model.time_scale={scale}"]))
+        return network(torch.ones(1, 2), torch.tensor([t]))
+
+    assert torch.equal(velocity(8, 0.5), velocity(16, 0.25)) and not torch.equal(velocity(8, 0.5), velocity(16, 0.5))

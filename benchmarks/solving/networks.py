@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import baselines
 from baselines import Setting
 from fmengine.config import Config
-from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, Task, choose_precision
+from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, choose_precision
 from fmengine.flow.fields import DerivedField
 from fmengine.models import build_network
 from fmengine.store import StoredModel, build_field
@@ -18,8 +18,8 @@ from harness import DEVICE
 Kind = Literal["ours", "eager", "compiled", "compiled whole"]
 
 
-def setting_for(config: Config, task: Task, backend: str = "inductor") -> Setting:
-    return Setting(config, task, choose_precision("auto", DEFAULT_TOLERANCE, DEVICE, task), backend)
+def setting_for(config: Config, task: str, backend: str = "inductor") -> Setting:
+    return Setting(config, task, choose_precision("auto", DEFAULT_TOLERANCE, DEVICE), backend)
 
 
 def build(kind: Kind, setting: Setting) -> nn.Module:

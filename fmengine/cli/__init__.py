@@ -1,12 +1,14 @@
 """The commands. Each parses, calls the library and prints; each imports what it needs only when it runs."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+import fmengine
 from fmengine.cli import demo, export, likelihood, plan, prepare, sample, score, sweep, train
 from fmengine.errors import FmengineError
 
@@ -31,11 +33,28 @@ for command in (
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fmengine {fmengine.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # DeepSpeed's launcher adds this flag; the rank is in the environment too.
     words = [
         word for word in (sys.argv[1:] if arguments is None else arguments) if not word.startswith("--local_rank=")
     ]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be UTF-8
     logging.basicConfig(format="%(message)s")
     try:
         app(words, prog_name="fmengine")
@@ -45,10 +64,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(
             f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}. Put that right and run again."
         )
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":
-            raise
-        _fail("The GPU ran out of memory. Give a smaller --batch-size.")
+    except (RuntimeError, MemoryError) as error:
+        if type(error).__name__ == "OutOfMemoryError":
+            _fail("The GPU ran out of memory. Give a smaller --batch-size.")
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            _fail("The machine ran out of memory. Ask for smaller images, a smaller network or a smaller batch.")
+        raise
 
 
 def _fail(message: str, code: int = 1) -> NoReturn:

@@ -12,7 +12,7 @@ from fmengine.errors import FmengineError
 
 
 def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"), overrides: Overrides = None) -> None:
-    """Train on handwritten digits, then sample, score and sweep. It needs no GPU and no download."""
+    """Train on digits and sample them, with no GPU or download."""
     from fmengine.data.digits import write_digits
     from fmengine.store import RunFolder
 

@@ -1,22 +1,28 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from fmengine.cli.options import Overwrite
+from fmengine.cli.options import IgnoreProfiles, Overwrite, Size
 
 
 def prepare(
-    source: Annotated[str, Argument(help="An image folder, an array file or an archive of batches.")],
+    source: Annotated[str, Argument(help="A folder, an array file or an archive.")],
     out: Path,
-    size: Annotated[int, Option(min=1, help="Side in pixels.")],
+    size: Size = None,
     channels: Annotated[int | None, Option(help="1 for greyscale; 3 by default.")] = None,
+    axes: Annotated[Literal["HWC", "CHW", "HW"] | None, Option(help="An array's order, if it is unclear.")] = None,
+    ignore_profiles: IgnoreProfiles = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Decode, crop and resize images once, into arrays. The same command again resumes."""
+    """Decode, crop and resize images once, into arrays."""
     from fmengine import data
-    from fmengine.evaluation.progress import progress_bar
+    from fmengine.config import data_settings
+    from fmengine.progress import progress_bar
 
+    sides = data_settings([f"data.image_size={size}"]).image_size if size else None
     with progress_bar("Preparing") as update:
-        prepared = data.prepare(source, out, size, channels, overwrite, update)
+        prepared = data.prepare(
+            source, out, sides, channels, overwrite, update, "ignore" if ignore_profiles else "convert", axes
+        )
     print(prepared)

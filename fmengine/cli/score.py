@@ -2,21 +2,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fmengine.cli.options import AsJson, say_result
+import fmengine
+from fmengine.cli.options import AsJson, IgnoreProfiles, say_result
 
 
 def score(
     samples: Annotated[str, Argument(help="An .npz or a folder of images.")],
     reference: Annotated[str, Argument(help="Real images, or an .npz of Inception statistics.")],
     features: Annotated[str, Option(help="inception, dinov2, dinov2-small, or a DINOv2 id or folder.")] = "inception",
+    ignore_profiles: IgnoreProfiles = False,
     as_json: AsJson = False,
 ) -> None:
-    """FID and Inception Score, or the Fréchet distance on DINOv2 features."""
-    from fmengine.evaluation.scores import score_files
-    from fmengine.ranks import joined
-
-    with joined() as ranks:
-        scores = score_files(samples, reference, features, ranks.device)
+    """Measure FID and IS, or a Fréchet distance on DINOv2."""
+    scores = fmengine.score(samples, reference, features=features, ignore_profiles=ignore_profiles)
     if "fid" in scores:
         text = f"FID {scores['fid']:.2f}, IS {scores['inception_score']:.2f} ± {scores['inception_score_std']:.2f}"
     else:

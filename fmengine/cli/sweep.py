@@ -1,10 +1,10 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import fmengine
 from fmengine.cli import options
-from fmengine.files import refuse_existing
 
 
 def sweep(
@@ -28,43 +28,35 @@ def sweep(
     seed: options.Seed = 0,
     guidance: options.Guidance = 1.0,
     guidance_interval: options.GuidanceInterval = (0.0, 1.0),
-    images: options.Images = None,
+    condition: options.Condition = None,
     precision: options.Precision = "auto",
     kernels: options.Kernels = "auto",
     batch_size: options.BatchSize = None,
     overwrite: options.Overwrite = False,
+    network: options.Network = None,
 ) -> None:
-    """Measure each solver's error and speed by number of evaluations: the paper's Fig. 7."""
-    from fmengine.evaluation import sweep as library
-    from fmengine.evaluation.fitted import DEFAULT_NFE, fit_and_store, stored_solvers
-    from fmengine.evaluation.generate import open_images_to_enlarge
-    from fmengine.evaluation.runtime import open_field
-    from fmengine.evaluation.sampling import Request, Sampler
-    from fmengine.evaluation.sweep_report import describe_sweep, draw_run, run_names, write_report
-    from fmengine.ranks import joined
-    from fmengine.store import read_model
-
-    tolerances = tol or library.TOLERANCES
-    solvers = library.settings(
-        solver or library.SOLVER_NAMES, nfe or library.NFES, tolerances, guidance != 1, strict=bool(solver)
-    )
-    sweeps = {}
-    with joined() as ranks:
-        ranks.on_first_rank(lambda: refuse_existing(out, overwrite))
-        names = run_names(runs)
-        for run in runs[1:]:
-            read_model(run)  # a misspelt last run must not cost the sweeps before it
-        for name, run in zip(names, runs, strict=True):
-            field, precision_used = open_field(run, precision, min(tolerances), kernels)
-            small = open_images_to_enlarge(field.config, images, False) if images else None
-            sampler = Sampler(field, Request(seed, None, guidance, guidance_interval, small), batch_size)
-            scoring = library.Scoring.open(sampler, score_against, features, score_n) if score_against else None
-            if fit:
-                fit_and_store(run, sampler, nfe or [DEFAULT_NFE], fit_n)
-            sweeps[name] = library.sweep(sampler, [*solvers, *stored_solvers(sampler)], n, reference_nfe, scoring)
-            if ranks.is_first:
-                draw_run(name, sampler, sweeps[name], out)
-                settings = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": precision_used}
-                write_report(sweeps, settings | {"guidance": guidance, "device": str(ranks.device)}, error, out)
-            options.say(describe_sweep(name, sweeps[name], error))
+    """Measure each solver's error and speed by evaluations."""
+    report = fmengine.sweep(**options.with_network(locals()))
+    for name, run in report["runs"].items():
+        options.say(_describe(name, run, error))
     options.say(f"Wrote {out / 'sweep.json'} and its pictures.")
+
+
+def _describe(name: str, run: dict[str, Any], target_mse: float) -> str:
+    scored = [key for key in ("fid", "frechet_distance") if any(key in point for point in run["points"])]
+    lines = [
+        f"{name}: straightness {run['straightness']:.3f}",
+        f"  {'setting':<28}{'NFE':>6}{'MSE':>10}{'img/s':>10}  " + "".join(scored),
+    ]
+    for point in run["points"]:
+        mse = "failed" if point["mse"] is None else f"{point['mse']:.1e}"
+        notes = [f"{point[key]:.2f}" for key in scored if key in point] + [f"{point['failed']} failed"] * bool(
+            point["failed"]
+        )
+        lines.append(
+            f"  {point['setting']:<28}{point['nfe']:>6.0f}{mse:>10}{point['images_per_second']:>10.1f}  "
+            + ", ".join(notes)
+        )
+    cheapest = run["cheapest"]["setting"] if run["cheapest"] else "none of these"
+    lines.append(f"  Cheapest under an MSE of {target_mse:g}: {cheapest}")
+    return "\n".join(map(str.rstrip, lines))

@@ -2,36 +2,37 @@ from typing import Annotated
 
 from typer import Option
 
-from fmengine.cli.options import Overrides, say
+from fmengine.cli import options
 from fmengine.errors import FmengineError
 
 
 def train(
     config: Annotated[str | None, Option(metavar="FILE_OR_PRESET")] = None,
-    data: Annotated[
-        str | None, Option(help="Your images. Without --config, a network and recipe are chosen for them.")
-    ] = None,
-    size: Annotated[int | None, Option(min=1, help="The side to train at, in pixels.")] = None,
-    overrides: Overrides = None,
+    data: Annotated[str | None, Option(help="Your data. Without --config, a network and recipe are chosen.")] = None,
+    size: options.Size = None,
+    overrides: options.Overrides = None,
+    network: options.Network = None,
 ) -> None:
     """Train a model. The same command again resumes it."""
     from fmengine.config import load_config
 
-    settings = [
-        f"{key}={value}" for key, value in (("data.path", data), ("data.image_size", size)) if value is not None
-    ]
-    settings += overrides or []
+    given = {"data.path": data, "data.image_size": size}
+    settings = [*(f"{key}={value}" for key, value in given.items() if value is not None), *(overrides or [])]
     if config is not None:
         chosen = load_config(config, settings)
     elif data is not None:
-        from fmengine.training.plan import make_plan
         from fmengine.training.recipe import recipe_for
 
-        chosen = load_config(recipe_for(data, size), settings)
-        say(str(make_plan(chosen)))
+        chosen = recipe_for(settings)
     else:
-        raise FmengineError("Give --config FILE_OR_PRESET, or --data FOLDER --size N.")
+        raise FmengineError("Give --config FILE_OR_PRESET, or --data PATH.")
+
+    import torch
 
     from fmengine.api import fit
+    from fmengine.training.plan import make_plan
 
-    fit(chosen)
+    module = options.build_network(network, chosen.seed)
+    if config is None and module is None and torch.cuda.is_available():  # its hours are a GPU's
+        options.say(str(make_plan(chosen)))
+    fit(chosen, module)

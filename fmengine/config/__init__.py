@@ -1,6 +1,6 @@
 """The typed description of a run, and how it is read."""
 
-from fmengine.config.reading import changed, load_config, load_recipe, migrated, parse_config, presets
+from fmengine.config.reading import changed, data_settings, load_config, load_recipe, migrated, parse_config, presets
 from fmengine.config.schema import (
     DATA_PATHS,
     FORMAT_VERSION,
@@ -28,6 +28,7 @@ __all__ = [
     "TrainConfig",
     "Units",
     "changed",
+    "data_settings",
     "load_config",
     "load_recipe",
     "migrated",

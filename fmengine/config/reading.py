@@ -47,6 +47,17 @@ def load_recipe(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Con
     return _overridden(_nested(values), overrides, suggested=True)
 
 
+def data_settings(overrides: Sequence[str]) -> DataConfig:
+    """What `KEY=VALUE` overrides say of the data, before there is a config to apply them to."""
+    values: dict[str, Any] = {}
+    for key, value in map(_parse_override, overrides):
+        _assign(values, key, value)
+    try:
+        return DataConfig.model_validate(values.get("data", {}))
+    except ValidationError:
+        return parse_config({"data": values["data"]}).data  # which names the key
+
+
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     """A checked copy with other values for some dotted keys. They count as suggested, not as the user's."""
     before = config.model_dump(exclude_unset=True)

@@ -81,18 +81,23 @@ def labelled_by(dataset: Dataset, classes: Mapping[str, int]) -> Dataset:
 
 
 def known_classes(config: Config, names: Collection[str]) -> Mapping[str, int]:
-    """A model's classes. Version 1 stored no names: its training folder has them, or else a full set of `names`."""
-    if config.data.classes or all(name.isdecimal() for name in names) and not _trained_on_folders(config):
-        return condition_of(config).classes
-    full_set = sorted(names) if len(names) == config.model.num_classes else []
-    return {name: label for label, name in enumerate(_trained_on_folders(config) or full_set)}
+    """A model's classes. Version 1 stored no names: its training data has them, or else a full set of `names` does."""
+    known = config.data.classes or _classes_in_training_data(config)
+    if config.begun_in_format > 1 or len(names) != config.model.num_classes or _are_names(known, names):
+        return known
+    return {name: label for label, name in enumerate(sorted(names))}
 
 
-def _trained_on_folders(config: Config) -> tuple[str, ...]:
+def _are_names(known: Mapping[str, int], names: Collection[str]) -> bool:
+    """An array's bare numbers say nothing about folders called cat and dog."""
+    return bool(known) and (known.keys() >= set(names) or not all(name.isdecimal() for name in known))
+
+
+def _classes_in_training_data(config: Config) -> dict[str, int]:
     try:
-        return open_as_configured(config, config.data.path).class_names if config.data.path else ()
+        return class_labels(open_as_configured(config, config.data.path)) if config.data.path else {}
     except FmengineError:
-        return ()
+        return {}
 
 
 def _with_labels_of(config: Config, dataset: Dataset, source: Any) -> Dataset:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fmengine.errors import FmengineError
-from fmengine.evaluation.cache import digest
-from fmengine.flow.pixels import resize
+from fmengine.evaluation.runtime import digest
+from fmengine.precision import full_float32
+from fmengine.resize import resize
 
 _DINOV2 = {"dinov2": "facebook/dinov2-large"} | {
     f"dinov2-{size}": f"facebook/dinov2-{size}" for size in ("small", "base", "large", "giant")
@@ -34,7 +35,7 @@ class Features:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """Features [N, D], and class logits where the network has them, on the CPU."""
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # published scores are float32 ones
+        with full_float32():  # published scores are float32 ones
             rows, logits = self.network(images.to(self.device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
         return rows.cpu(), None if logits is None else logits.cpu()
 

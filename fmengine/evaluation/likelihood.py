@@ -1,56 +1,133 @@
-"""Bits per dimension of a data set, with K-sample dequantisation (the paper's App. E.2)."""
+"""`fmengine likelihood`: bits per dimension and log-density, with K-sample dequantisation (the paper's App. E.2)."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fmengine import rng
+from fmengine.config.schema import MOST_BATCH
 from fmengine.data import Dataset
+from fmengine.data.matching import open_for_model
 from fmengine.errors import FmengineError
-from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, default_batch_size, device_of, require_some_solved
-from fmengine.evaluation.sampling import read_all
-from fmengine.evaluation.spread import Report, spread
+from fmengine.evaluation.runtime import (
+    DEFAULT_TOLERANCE,
+    Kernels,
+    Report,
+    default_batch_size,
+    device_of,
+    even_chunk_size,
+    open_field,
+    require_counts,
+    require_some_solved,
+    spread,
+)
+from fmengine.evaluation.sampler import read_all
 from fmengine.evaluation.statistics import Mean
-from fmengine.flow import condition
-from fmengine.flow.pixels import bits_per_dim, dequantise
-from fmengine.ode import LikelihoodEstimator, Samples
-from fmengine.ode.likelihood import Trace
+from fmengine.ode import LikelihoodEstimator, Samples, Trace
+from fmengine.ranks import joined
 from fmengine.store import TrainedField
 
+FAST_TOLERANCE = 1e-4
+MOST_SHIFT_BPD = 0.002
+"""How far the default precision and tolerance may move bpd from that in fp32 at the paper's tolerance."""
+_CHECKED_SAMPLES = 8
+_CHECKERBOARD_POINTS = 4096
 _BATCHES_A_CHUNK = 8
 _MOST_EXACT_DIMENSIONS = 8
+_MOST_DRAWS = 10_000
 
 
 @dataclass(frozen=True)
 class BitsPerDim:
     bpd: float
     stderr: float | None
-    """Over images. None for a single image."""
+    """Over samples. None for a single one."""
+    log_prob: float
+    """Mean nats a sample, in the data's own units."""
     k: int
     bpd_k1: float
     """The mean over single draws. Probe noise biases `bpd` downwards when k > 1, and not this."""
     n: int
     failed: list[int]
-    """Positions of the images left out because a solve failed."""
+    """Positions of the samples left out because a solve failed."""
     nfe: float
     """Mean evaluations of one solve."""
     trace: str
     probes: int | None
     tolerance: float
     conditional: bool
-    """Whether the model was told each image's label or small version."""
+    """Whether the model was told each sample's class, vector or image."""
+    precision: str
+    bpd_minus_fp32: float | None = None
+    """On a few of the samples, against fp32 at the tolerance asked for, or the paper's."""
 
     def __str__(self) -> str:
         error = "" if self.stderr is None else f" ± {self.stderr:.3f}"
         single = f" ({self.bpd_k1:.3f} at K = 1)" if self.k > 1 else ""
         trace = f"{self.probes} Hutchinson probe{'s' * (self.probes > 1)}" if self.probes else "exact trace"
+        check = "" if self.bpd_minus_fp32 is None else f" ({self.bpd_minus_fp32:+.4f} bpd from fp32 on a few samples)"
         return (
-            f"{self.bpd:.3f}{error} bits/dim at K = {self.k}{single}{', given the condition' * self.conditional}\n"
-            f"{self.n:,} samples, {trace}, {self.nfe:.0f} NFE at tolerance {self.tolerance:g}"
+            f"{self.bpd:.3f}{error} bits/dim at K = {self.k}{single}{', given the condition' * self.conditional}; "
+            f"log p {self.log_prob:,.3f} nats a sample\n"
+            f"{self.n:,} samples, {trace}, {self.nfe:.0f} NFE at tolerance {self.tolerance:g}, {self.precision}{check}"
         )
+
+
+def likelihood(
+    run: str | Path,
+    data: Any = None,
+    *,
+    condition: Any = None,
+    n: int | None = None,
+    k: int = 1,
+    trace: Trace | None = None,
+    probes: int = 1,
+    tol: float | None = None,
+    seed: int = 0,
+    precision: str = "auto",
+    kernels: Kernels = "auto",
+    batch_size: int | None = None,
+    network: nn.Module | None = None,
+) -> BitsPerDim:
+    """What the command does, with its options. A fast setting is first checked on a few samples."""
+    require_counts(_MOST_DRAWS, k=k)
+    require_counts(MOST_BATCH, batch_size=batch_size)
+    require_counts(2**62, n=n)
+    with joined():
+        field = open_field(run, precision, tol, kernels, network)
+        if field.config.data.kind == "checkerboard":
+            if data not in (None, "checkerboard") or condition is not None or k > 1:
+                raise FmengineError("A checkerboard model is scored on held-out points. Leave out --data and --k.")
+            n = n or _CHECKERBOARD_POINTS
+        elif data is None:
+            raise FmengineError(f"Name the {field.space.name} to score with --data.")
+        dataset = open_for_model(field.config, data, condition)
+        count, careful = min(n or len(dataset), len(dataset)), DEFAULT_TOLERANCE if tol is None else tol
+        fast = FAST_TOLERANCE if tol is None else tol
+
+        def measure(field: TrainedField, tolerance: float) -> BitsPerDim:
+            return measure_bpd(field, dataset, count, k, trace, probes, tolerance, seed, batch_size)
+
+        def few(field: TrainedField, tolerance: float) -> Tensor:
+            parts = _log_probs(
+                field, dataset, min(count, _CHECKED_SAMPLES), 1, trace, probes, tolerance, seed, batch_size
+            )
+            return field.space.bits_per_dim(torch.cat([part.log_prob[:, 0] for part in parts]))
+
+        if field.precision == "fp32" and (fast == careful or count * k <= 4 * _CHECKED_SAMPLES):
+            return measure(field, careful)  # the check would cost more than it saves
+        exact = field if field.precision == "fp32" else open_field(run, "fp32", tol, kernels, network)
+        reference = few(exact, careful)
+        shift = (few(field, fast) - reference)[reference.isfinite()].mean().item()  # NaN if only the fast one fails
+        if not abs(shift) < MOST_SHIFT_BPD and precision in ("auto", "fp32"):
+            return measure(exact, careful)
+        del exact
+        return replace(measure(field, fast), bpd_minus_fp32=None if math.isnan(shift) else shift)
 
 
 def choose_positions(dataset: Dataset, count: int | None, seed: int) -> Tensor:
@@ -71,46 +148,20 @@ def measure_bpd(
     seed: int = 0,
     batch_size: int | None = None,
 ) -> BitsPerDim:
-    """For points, which are not quantised, this is −log₂ p(x) over the number of dimensions."""
-    config, device, positions = field.config, device_of(field), choose_positions(dataset, count, seed)
-    if config.model.num_classes and (dataset.num_classes or 0) > config.model.num_classes:
-        raise FmengineError(f"The data has {dataset.num_classes} classes and the model {config.model.num_classes}.")
-    dimensions = math.prod(config.sample_shape)
-    trace = trace or ("exact" if dimensions <= _MOST_EXACT_DIMENSIONS else "hutchinson")
-    slots = min(batch_size or default_batch_size(config, device, backward=True), k * len(positions))
-    estimator = LikelihoodEstimator(field, trace, probes, seed, atol=tolerance, rtol=tolerance, batch_size=slots)
-
-    def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor]:
-        batch = read_all(dataset, positions[chunk.start : chunk.stop], device)
-        cond = condition(config, batch)
-
-        def draws() -> Iterator[Samples]:
-            for draw in range(k):
-                x = (
-                    dequantise(batch.x, rng.keys(seed, "likelihood", draw, batch.indices))
-                    if batch.x.ndim == 4
-                    else batch.x
-                )
-                yield Samples(x, cond, batch.indices + draw * len(dataset))
-
-        solved = [(one.log_prob, one.nfe) for one in estimator.stream(draws(), lambda done: report(done / k))]
-        log_prob, nfe = (torch.stack(column, 1).cpu() for column in zip(*solved, strict=True))
-        return batch.indices.cpu(), log_prob.double(), nfe
-
-    def to_bits(log_prob: Tensor) -> Tensor:
-        return bits_per_dim(log_prob, dimensions, quantised=config.data.kind == "images")
-
+    """`dataset` is as `open_for_model` gives it."""
+    space, trace = field.space, _trace(field, trace, probes)
     bound, single, evaluations, failed = Mean(), Mean(), Mean(), []
-    for indices, log_prob, nfe in spread(work, len(positions), math.ceil(_BATCHES_A_CHUNK * slots / k), "Likelihood"):
+    for indices, log_prob, nfe in _log_probs(field, dataset, count, k, trace, probes, tolerance, seed, batch_size):
         ok = log_prob.isfinite().all(1)
         failed += indices[~ok].tolist()
-        bound.add(to_bits(log_prob[ok].logsumexp(1) - math.log(k)))
-        single.add(to_bits(log_prob[ok].mean(1)))
+        bound.add(space.bits_per_dim(log_prob[ok].logsumexp(1) - math.log(k)))
+        single.add(space.bits_per_dim(log_prob[ok].mean(1)))
         evaluations.add(nfe[ok])
     require_some_solved(bound.count)
     return BitsPerDim(
         bpd=bound.value,
         stderr=bound.stderr,
+        log_prob=-bound.value * space.dimensions * math.log(2),
         k=k,
         bpd_k1=single.value,
         n=bound.count,
@@ -119,5 +170,52 @@ def measure_bpd(
         trace=trace,
         probes=probes if trace == "hutchinson" else None,
         tolerance=tolerance,
-        conditional=bool(config.model.num_classes or config.model.low_resolution_size),
+        conditional=bool(field.condition.source or (field.condition.classes and dataset.labels is not None)),
+        precision=field.precision,
     )
+
+
+def _trace(field: TrainedField, trace: Trace | None, probes: int) -> Trace:
+    if trace == "exact" and probes > 1:
+        raise FmengineError("An exact trace takes no --probes.")
+    return trace or ("exact" if field.space.dimensions <= _MOST_EXACT_DIMENSIONS and probes == 1 else "hutchinson")
+
+
+class _Scored(NamedTuple):
+    indices: Tensor
+    log_prob: Tensor
+    """[N, k], in the flow's units."""
+    nfe: Tensor
+
+
+def _log_probs(
+    field: TrainedField,
+    dataset: Dataset,
+    count: int | None,
+    k: int,
+    trace: Trace | None,
+    probes: int,
+    tolerance: float,
+    seed: int,
+    batch_size: int | None,
+) -> Iterator[_Scored]:
+    device, positions = device_of(field), choose_positions(dataset, count, seed)
+    slots = batch_size or default_batch_size(field.config, device, backward=True)
+    chunk_size = even_chunk_size(len(positions), math.ceil(_BATCHES_A_CHUNK * slots / k))
+    options = {"atol": tolerance, "rtol": tolerance, "batch_size": min(slots, k * chunk_size)}
+    estimator = LikelihoodEstimator(field, _trace(field, trace, probes), probes, seed, **options)
+
+    def work(chunk: range, report: Report) -> _Scored:
+        batch = read_all(dataset, positions[chunk.start : chunk.stop], device)
+        cond = field.condition.read(batch)
+
+        def draws() -> Iterator[Samples]:
+            for draw in range(k):
+                x = field.space.encode(batch.x, rng.keys(seed, "likelihood", draw, batch.indices))
+                yield Samples(x, cond, batch.indices + draw * len(dataset))
+
+        solved = [(one.log_prob, one.nfe) for one in estimator.stream(draws(), lambda done: report(done / k))]
+        log_prob, nfe = (torch.stack(column, 1).cpu() for column in zip(*solved, strict=True))
+        return _Scored(batch.indices.cpu(), log_prob.double(), nfe)
+
+    return spread(work, len(positions), chunk_size, "Likelihood")

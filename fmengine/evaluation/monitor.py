@@ -1,51 +1,59 @@
 """What is drawn and scored while a model trains."""
 
-import json
-from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from fmengine.config import Config
-from fmengine.data import open_dataset, open_training_set
+from fmengine.data.matching import open_in_space
 from fmengine.errors import FmengineError
 from fmengine.evaluation.features import load_features
-from fmengine.evaluation.outputs import grid_columns, write_samples
-from fmengine.evaluation.sampling import Request, Sampler, Solver
-from fmengine.evaluation.scores import describe, score_model
+from fmengine.evaluation.outputs import write_samples
+from fmengine.evaluation.sampler import Request, Sampler, Setting
+from fmengine.evaluation.scores import Scoring, describe, require_pixels
 from fmengine.evaluation.statistics import Mean
-from fmengine.ranks import Ranks
+from fmengine.ode import solve
+from fmengine.ranks import Ranks, joined
 from fmengine.store import RunFolder, TrainedField
 
 
 class Monitor:
-    """Training's `on_evaluate`: a sample grid, and on request the paper's Figs. 5 and 10."""
+    """Training's `on_evaluate`: a picture of samples, and on request the paper's Figs. 5 and 10."""
 
-    def __init__(self, config: Config) -> None:
-        self._config, self._folder = config, RunFolder(Path(config.output_dir))
-        self._solver = Solver.choose(nfe=config.eval.sample_nfe)
+    def __init__(self, config: Config, dataset: Any = None) -> None:
+        self._folder, self._dataset = RunFolder(Path(config.output_dir).absolute()), dataset
+        self._setting = Setting.choose(nfe=config.eval.sample_nfe)
+        with joined() as ranks:  # the solver checks its kernels at its first use, which must not be hours in
+            backend = "reference" if config.kernels == "reference" else "auto"
+            solve(lambda x, t: -x, torch.ones(2, 2, device=ranks.device), "euler", nfe=1, kernels=backend)
         if config.eval.score_images:
             if config.data.kind != "images" or config.eval.score_images < 2:
-                raise FmengineError("eval.score_images needs image data, and at least 2 images.")
+                raise FmengineError("eval.score_images needs 8-bit images, and at least 2 of them.")
             # Now, so that missing weights stop the job before it trains and not hours in.
-            self._features = load_features(config.eval.score_features, Ranks.from_environment().device)
+            self._features = load_features(config.eval.score_features, ranks.device)
 
     def __call__(self, field: TrainedField, step: int) -> dict[str, float]:
-        config = field.config  # as training has resolved it
+        config = field.config  # as training has settled it
         scores: dict[str, float] = {}
-        sampler = Sampler(field, self._request)
+        if not (config.eval.grid_images or config.eval.nfe_images or config.eval.score_images):
+            return scores
+        training_data = config.data.path if self._dataset is None else self._dataset
+        sampler = Sampler(field, self._request(field, training_data))
         if count := sampler.available(config.eval.grid_images):
-            chunks = list(sampler.draw(self._solver, count, label=None))
+            chunks = list(sampler.draw(self._setting, count, label=None))
             if Ranks.connected().is_first and any(len(chunk.x) for chunk in chunks):
-                write_samples(
-                    chunks, self._folder.path / "samples" / f"step-{step:08d}.png", columns=grid_columns(config, count)
-                )
+                write_samples(chunks, self._folder.path / "samples" / f"step-{step:08d}.png", sampler)
         if count := sampler.available(config.eval.nfe_images):
             nfe = Mean()
-            for chunk in sampler.draw(Solver(), count, label=None):
+            for chunk in sampler.draw(Setting.choose(), count, label=None):
                 nfe.add(chunk.nfe)
             scores |= {"adaptive_nfe": nfe.value} if nfe.count else {}
         if count := sampler.available(config.eval.score_images):
-            target = describe(open_training_set(config.data), self._features)
-            measured = score_model(sampler, self._solver, count, self._features, target)
+            require_pixels(field)
+            reference = open_in_space(config, training_data, field.space, held_out=False)
+            scoring = Scoring(self._features, describe(reference, self._features, config.data.colour_profiles))
+            measured = scoring.of_samples(sampler, self._setting, count)
             scores |= {name: measured[name] for name in (self._features.metric, "inception_score") if name in measured}
         return scores
 
@@ -53,17 +61,11 @@ class Monitor:
         """metrics.jsonl as a picture."""
         from fmengine.evaluation.plots import plot_training
 
-        if Ranks.from_environment().is_first:
-            rows = [json.loads(line) for line in self._folder.metrics.read_bytes().splitlines()]
+        if Ranks.from_environment().is_first and (rows := self._folder.rows()):
             plot_training(rows, self._folder.path / "loss.png")
 
-    @cached_property
-    def _request(self) -> Request:
-        data = self._config.data
-        if not self._config.model.low_resolution_size:
-            return Request(self._config.seed)
-        if not data.held_out_path:
-            return Request(self._config.seed, images=open_training_set(data))
-        return Request(
-            self._config.seed, images=open_dataset(data.held_out_path, data.image_size, data.channels, held_out=True)
-        )
+    def _request(self, field: TrainedField, training_data: Any) -> Request:
+        config, data = field.config, field.config.data
+        if data.condition:
+            return Request(config.seed, conditions=data.held_out_condition_path or data.condition_path)
+        return Request(config.seed, originals=(data.held_out_path or training_data) if field.condition.source else None)

@@ -1,8 +1,9 @@
-"""Fréchet distances and the Inception Score of image sets."""
+"""`fmengine score`: Fréchet distances and the Inception Score of image sets."""
 
 import os
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from torch import Tensor
 from fmengine import rng
 from fmengine.data import Dataset, open_dataset
 from fmengine.errors import FmengineError
-from fmengine.evaluation.cache import Tensors, cached
 from fmengine.evaluation.features import Features, load_features
-from fmengine.evaluation.sampling import Sampler, Solver, read_all
-from fmengine.evaluation.spread import Report, spread
+from fmengine.evaluation.runtime import Report, Tensors, cached, device_of, spread
+from fmengine.evaluation.sampler import Sampler, Setting, read_all
 from fmengine.evaluation.statistics import Gaussian, InceptionScore, Moments, frechet_distance
+from fmengine.flow import Pixels
+from fmengine.ranks import joined
+from fmengine.store import TrainedField
 
 _BATCH_SIZE = 32
 _CHUNK_SIZE = 512
@@ -26,32 +29,62 @@ Images = Callable[[range, Report], tuple[Tensor, Tensor]]
 """The numbers and the uint8 images of a chunk."""
 
 
-def score_files(samples: str | Path, reference: str | Path, features_name: str, device: torch.device) -> dict[str, Any]:
-    dataset = open_dataset(samples)
-    features, target = open_reference(reference, dataset.sample_shape[-1], features_name, device)
-    return _score(_reader(dataset, features), len(dataset), _CHUNK_SIZE, features, target)
+def score(
+    samples: Any, reference: Any, *, features: str = "inception", ignore_profiles: bool = False
+) -> dict[str, Any]:
+    """What the command does, with its options. Gives what `--json` prints."""
+    profiles = "ignore" if ignore_profiles else "convert"
+    with joined() as ranks:
+        dataset = open_dataset(samples, deep=False, colour_profiles=profiles)
+        scoring = Scoring.open(reference, dataset.sample_shape, features, ranks.device, profiles)
+        return scoring.of_images(_reader(dataset, scoring.features), len(dataset), _CHUNK_SIZE)
 
 
-def open_reference(path: str | Path, size: int, features_name: str, device: torch.device) -> tuple[Features, Gaussian]:
-    """Reference images are cropped and resized to the samples' size, as in training."""
-    source = (stored_statistics(path) if features_name == "inception" else None) or open_dataset(path, size, 3)
-    features = load_features(features_name, device)
-    return features, source if isinstance(source, Gaussian) else describe(source, features)
+@dataclass(frozen=True)
+class Scoring:
+    features: Features
+    target: Gaussian
+
+    @classmethod
+    def open(
+        cls, reference: Any, shape: tuple[int, ...], features: str, device: torch.device, profiles: str
+    ) -> "Scoring":
+        """Reference images get the samples' size and channels, as in training."""
+        source = stored_statistics(reference) if features == "inception" else None
+        source = source or open_dataset(reference, (shape[1], shape[2]), shape[0], deep=False, colour_profiles=profiles)
+        network = load_features(features, device)
+        return cls(network, source if isinstance(source, Gaussian) else describe(source, network, profiles))
+
+    @classmethod
+    def of_model(cls, field: TrainedField, reference: Any, features: str) -> "Scoring":
+        require_pixels(field)
+        return cls.open(reference, field.space.shape, features, device_of(field), field.config.data.colour_profiles)
+
+    def of_samples(self, sampler: Sampler, setting: Setting, count: int) -> dict[str, Any]:
+        """Sample and score in one stream, with nothing written."""
+        count = sampler.available(count)
+        integrator = sampler.integrator(setting, count)
+
+        def images(chunk: range, report: Report) -> tuple[Tensor, Tensor]:
+            drawn = sampler.solve(integrator, chunk, report)
+            return drawn.indices, drawn.x
+
+        return self.of_images(images, count, sampler.chunk_size(setting, count))
+
+    def of_images(self, images: Images, count: int, chunk_size: int) -> dict[str, Any]:
+        gaussian, inception = _gather(images, count, chunk_size, self.features, "Scoring")
+        scores: dict[str, Any] = {self.features.metric: frechet_distance(gaussian, self.target)}
+        if inception:
+            scores["inception_score"], scores["inception_score_std"] = inception.mean_and_std()
+        return scores | {"features": self.features.name, "n_samples": gaussian.count, "n_reference": self.target.count}
 
 
-def score_model(sampler: Sampler, solver: Solver, count: int, features: Features, target: Gaussian) -> dict[str, Any]:
-    """Sample and score in one stream, with nothing written."""
-    count = sampler.available(count)
-    integrator = sampler.integrator(solver, count)
-
-    def images(chunk: range, report: Report) -> tuple[Tensor, Tensor]:
-        drawn = sampler.solve(integrator, chunk, report)
-        return drawn.indices, drawn.x
-
-    return _score(images, count, sampler.chunk_size(solver), features, target)
+def require_pixels(field: TrainedField) -> None:
+    if not isinstance(field.space, Pixels):
+        raise FmengineError(f"A Fréchet distance needs a model of 8-bit images, and this one draws {field.space.name}.")
 
 
-def describe(dataset: Dataset, features: Features) -> Gaussian:
+def describe(dataset: Dataset, features: Features, colour_profiles: str = "convert") -> Gaussian:
     """A reference set's statistics, computed once."""
 
     def compute() -> Tensors:
@@ -62,13 +95,14 @@ def describe(dataset: Dataset, features: Features) -> Gaussian:
     edits = sum(
         hash((file.st_size, file.st_mtime_ns)) for file in map(os.stat, filter(os.path.exists, dataset.source_files()))
     )
-    found = cached("statistics", (dataset.fingerprint, edits, features.identity), compute, together=True)
+    key = dataset.fingerprint, dataset.sample_shape, colour_profiles, edits, features.identity
+    found = cached("statistics", key, compute, together=True)
     return Gaussian(found["mean"], found["covariance"], int(found["count"]))
 
 
-def stored_statistics(path: str | Path) -> Gaussian | None:
+def stored_statistics(path: Any) -> Gaussian | None:
     """ADM's and pytorch-fid's reference files hold the whole set's Inception statistics as `mu` and `sigma`."""
-    if not zipfile.is_zipfile(path):
+    if not isinstance(path, str | Path) or not zipfile.is_zipfile(path):
         return None
     with np.load(path) as arrays:
         if not {"mu", "sigma"} <= set(arrays.files):
@@ -77,14 +111,6 @@ def stored_statistics(path: str | Path) -> Gaussian | None:
     if covariance.shape != (2048, 2048) or mean.shape != (2048,):
         raise FmengineError(f"{path} has statistics of shape {list(mean.shape)}, not Inception's 2,048. Give images.")
     return Gaussian(mean, covariance)
-
-
-def _score(images: Images, count: int, chunk_size: int, features: Features, target: Gaussian) -> dict[str, Any]:
-    gaussian, inception = _gather(images, count, chunk_size, features, "Scoring")
-    scores = {features.metric: frechet_distance(gaussian, target)}
-    if inception:
-        scores["inception_score"], scores["inception_score_std"] = inception.mean_and_std()
-    return scores | {"features": features.name, "n_samples": gaussian.count, "n_reference": target.count}
 
 
 def _gather(

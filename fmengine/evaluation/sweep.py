@@ -1,46 +1,49 @@
-"""The paper's Fig. 7 for one model: what each solver's error costs in evaluations and in time."""
+"""`fmengine sweep`, the paper's Fig. 7: what each solver's error costs in evaluations and in time."""
 
-import math
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fmengine.config.schema import MOST_BATCH, MOST_NFE, MOST_SAMPLES
 from fmengine.errors import FmengineError
-from fmengine.evaluation.features import Features
-from fmengine.evaluation.reference import REFERENCE_NFE, Reference
-from fmengine.evaluation.runtime import require_some_solved
-from fmengine.evaluation.sampling import Sampler, Solver
-from fmengine.evaluation.scores import open_reference, score_model
-from fmengine.evaluation.spread import Report, spread
-from fmengine.evaluation.statistics import Gaussian, Mean
-from fmengine.ode import ADAPTIVE_SOLVERS, Options
+from fmengine.evaluation import plots
+from fmengine.evaluation.fitted import DEFAULT_NFE, MOST_FITTED_SAMPLES, fit_and_store, fitted_settings
+from fmengine.evaluation.runtime import (
+    Kernels,
+    Report,
+    Tensors,
+    cached,
+    digest,
+    open_field,
+    require_counts,
+    require_some_solved,
+    spread,
+)
+from fmengine.evaluation.sampler import Request, Sampler, Setting, Start
+from fmengine.evaluation.scores import Scoring
+from fmengine.evaluation.statistics import Mean
+from fmengine.files import refuse_existing, replacing
+from fmengine.flow import DerivedField
+from fmengine.ode import ADAPTIVE_SOLVERS, Integrator
+from fmengine.ranks import joined
+from fmengine.store import read_model
 
 SOLVER_NAMES = ("euler", "midpoint", "rk4", "multistep", "dopri5")
 NFES = (4, 8, 12, 20, 40, 100)
 TOLERANCES = (1e-2, 1e-3, 1e-5)
+REFERENCE_NFE = 1000
 _SAMPLES_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Scoring:
-    features: Features
-    target: Gaussian
-    count: int
-
-    @classmethod
-    def open(cls, sampler: Sampler, reference: str, features_name: str, count: int) -> "Scoring":
-        if sampler.config.data.kind != "images":
-            raise FmengineError("A Fréchet distance needs a model of images. Leave out --score-against.")
-        return cls(*open_reference(reference, sampler.config.data.image_size, features_name, sampler.device), count)
-
-
-@dataclass(frozen=True)
 class Point:
-    solver: Solver
+    setting: Setting
     nfe: float
     mse: float | None
     """Per element, in the flow's units (pixels span −1 to 1). None if every solve failed."""
@@ -52,11 +55,14 @@ class Point:
 
     def to_json(self) -> dict[str, Any]:
         measured = {key: getattr(self, key) for key in ("nfe", "mse", "failed", "images_per_second")}
-        return {"solver": self.solver.name, "tolerance": self.solver.tolerance} | measured | self.scores
+        named = {"setting": str(self.setting), "solver": self.setting.name, "tolerance": self.setting.tolerance}
+        return named | measured | self.scores
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """One model's."""
+
     points: list[Point]
     straightness: float
     shown: Tensor
@@ -66,38 +72,115 @@ class Sweep:
         good = [point for point in self.points if point.mse is not None and point.mse <= mse and not point.failed]
         return min(good, key=lambda point: (point.nfe, point.mse), default=None)
 
+    def to_json(self, target_mse: float) -> dict[str, Any]:
+        best, points = self.cheapest(target_mse), [point.to_json() for point in self.points]
+        return {"straightness": self.straightness, "cheapest": best and best.to_json(), "points": points}
+
+
+def sweep(
+    runs: str | Path | Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    n: int = 256,
+    solver: str | Sequence[str] | None = None,
+    nfe: int | Sequence[int] | None = None,
+    tol: float | Sequence[float] | None = None,
+    error: float = 1e-4,
+    reference_nfe: int = REFERENCE_NFE,
+    score_against: Any = None,
+    features: str = "inception",
+    score_n: int = 10_000,
+    fit: bool = False,
+    fit_n: int = 256,
+    seed: int = 0,
+    condition: Any = None,
+    guidance: float = 1.0,
+    guidance_interval: tuple[float, float] = (0.0, 1.0),
+    precision: str = "auto",
+    kernels: Kernels = "auto",
+    batch_size: int | None = None,
+    overwrite: bool = False,
+    network: nn.Module | None = None,
+) -> dict[str, Any]:
+    """What the command does, with its options. Gives the content of sweep.json; `out` also gets the pictures."""
+    require_counts(MOST_SAMPLES, n=n, score_n=score_n)
+    require_counts(MOST_FITTED_SAMPLES, fit_n=fit_n)
+    require_counts(MOST_NFE, 2, reference_nfe=reference_nfe)
+    require_counts(MOST_BATCH, batch_size=batch_size)
+    runs, tolerances = _several(runs), _several(tol) or TOLERANCES
+    names, nfes = _several(solver), _several(nfe)
+    chosen = settings(names or SOLVER_NAMES, nfes or NFES, tolerances, guidance != 1, strict=bool(names))
+    folder, results = out and Path(out).expanduser(), {}
+    with joined() as ranks:
+        if folder:
+            ranks.on_first_rank(lambda: refuse_existing(folder, overwrite))
+        # Read now: a misspelt last run must not cost the sweeps before it. Only some runs may be of the user's network.
+        modules = [network if len(runs) == 1 or read_model(run).config.model.kind == "own" else None for run in runs]
+        for name, run, module in zip(run_names(runs), runs, modules, strict=True):
+            field = open_field(run, precision, min(tolerances), kernels, module)
+            sampler = Sampler(field, Request(seed, None, guidance, guidance_interval, condition), batch_size)
+            scoring = None if score_against is None else Scoring.of_model(field, score_against, features)
+            if fit:
+                fit_and_store(run, sampler, nfes or [DEFAULT_NFE], fit_n)
+            every = [*chosen, *fitted_settings(sampler)]
+            results[name] = measure(sampler, every, n, reference_nfe, scoring, score_n)
+            report = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": field.precision}
+            report |= {"guidance": guidance, "device": str(ranks.device), "target_mse": error}
+            report["runs"] = {name: result.to_json(error) for name, result in results.items()}
+            if folder and ranks.is_first:
+                with replacing(folder / "sweep.json") as draft:
+                    draft.write_text(json.dumps(report, indent=1))
+                plots.plot_sweeps(report["runs"], folder / "sweep.png")
+                plots.plot_run(name, sampler, results[name], folder)
+    return report
+
+
+def _several(value: Any) -> list[Any]:
+    return [] if value is None else [value] if isinstance(value, str | Path | int | float) else list(value)
+
+
+def run_names(runs: Sequence[str | Path]) -> list[str]:
+    """For each run, the shortest end of its path that tells all of them apart."""
+    parts = [Path(run).resolve().parts[1:] for run in runs]
+    for depth in range(1, max(map(len, parts), default=0) + 1):
+        names = ["-".join(path[-depth:]) for path in parts]
+        if len(set(names)) == len(names):
+            return names
+    raise FmengineError("Give at least one run, and each of them once.")
+
 
 def settings(
     names: Sequence[str], nfes: Sequence[int], tolerances: Sequence[float], guided: bool = False, strict: bool = True
-) -> list[Solver]:
+) -> list[Setting]:
     """Each solver at each budget that it can spend exactly. If `strict`, each must have one."""
     chosen = []
     for name in names:
         if name in ADAPTIVE_SOLVERS:
-            chosen += [Solver.choose(name, tolerance=tolerance) for tolerance in tolerances]
+            chosen += [Setting.choose(name, tolerance=tolerance) for tolerance in tolerances]
             continue
-        candidates = [Solver.choose(name, nfe) for nfe in sorted(nfes)]
-        usable = [solver for solver in candidates if _can_spend(solver, 2 if guided else 1)]
+        candidates = [Setting.choose(name, nfe) for nfe in sorted(nfes)]
+        usable = [setting for setting in candidates if _can_spend(setting, 2 if guided else 1)]
         if strict and not usable:
             raise FmengineError(f"{name} can spend none of {list(nfes)} evaluations exactly. Change --nfe or --solver.")
         chosen += usable
     return chosen
 
 
-def _can_spend(solver: Solver, evaluations_per_call: int) -> bool:
+def _can_spend(setting: Setting, evaluations_per_call: int) -> bool:
     try:
-        Options(solver.name, nfe=solver.nfe).grid_steps(evaluations_per_call)
+        setting.options.grid_steps(evaluations_per_call)
     except FmengineError:
         return False
     return True
 
 
-def sweep(
+def measure(
     sampler: Sampler,
-    solvers: Sequence[Solver],
+    chosen: Sequence[Setting],
     count: int,
     reference_nfe: int = REFERENCE_NFE,
     scoring: Scoring | None = None,
+    score_count: int = 0,
 ) -> Sweep:
     reference, count = Reference(sampler, reference_nfe), sampler.available(count)
     straightness, shown = Mean(), None
@@ -108,18 +191,17 @@ def sweep(
         shown = exact["x"][:_SAMPLES_SHOWN] if shown is None else shown
     require_some_solved(straightness.count)
     assert shown is not None
-    return Sweep(
-        [_measure(sampler, solver, count, reference, scoring) for solver in solvers], straightness.value, shown
-    )
+    points = [_measure_one(sampler, setting, count, reference) for setting in chosen]
+    for point in points if scoring else ():
+        if scoring and point.mse is not None:
+            metric = scoring.features.metric
+            point.scores[metric] = scoring.of_samples(sampler, point.setting, score_count)[metric]
+    return Sweep(points, straightness.value, shown)
 
 
-def _measure(sampler: Sampler, solver: Solver, count: int, reference: Reference, scoring: Scoring | None) -> Point:
-    integrator = sampler.integrator(solver, count)
-    if sampler.device.type == "cuda":  # capture the graphs before the clock starts
-        warm_up = sampler.start(range(min(count, sampler.batch_size)))
-        # A graph is captured at its third step, and an adaptive solver's last ones in its second call.
-        for _ in range(2 if solver.nfe is None else math.ceil(24 / solver.nfe)):
-            integrator(warm_up.x0, warm_up.cond)
+def _measure_one(sampler: Sampler, setting: Setting, count: int, reference: "Reference") -> Point:
+    integrator, first = sampler.integrator(setting, count), sampler.start(range(min(count, sampler.batch_size)))
+    integrator.warm_up(first.x0, first.cond)  # before the clock starts
 
     def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor, float]:
         start = sampler.start(chunk)
@@ -131,14 +213,47 @@ def _measure(sampler: Sampler, solver: Solver, count: int, reference: Reference,
         return errors, solution.nfe.cpu(), x[:_SAMPLES_SHOWN].clone(), seconds
 
     error, nfe, shown, total_seconds = Mean(), Mean(), torch.empty(0), 0.0
-    for errors, evaluations, x, seconds in spread(work, count, sampler.batch_size, str(solver)):
+    for errors, evaluations, x, seconds in spread(work, count, sampler.batch_size, str(setting)):
         error.add(errors[errors.isfinite()])
         nfe.add(evaluations)
         shown = shown if len(shown) else x
         total_seconds += seconds
-    scores = {}
-    if scoring and error.count:
-        metric = scoring.features.metric
-        scores[metric] = score_model(sampler, solver, scoring.count, scoring.features, scoring.target)[metric]
     mse = error.value if error.count else None
-    return Point(solver, nfe.value, mse, nfe.count - error.count, nfe.count / total_seconds, scores, shown)
+    return Point(setting, nfe.value, mse, nfe.count - error.count, nfe.count / total_seconds, {}, shown)
+
+
+class _WithOdometer(DerivedField):
+    """The field on flat samples with one more coordinate, the distance travelled. No trajectory need be kept."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        super().__init__(sampler.velocity)
+        self.shape = sampler.config.sample_shape
+
+    def forward(self, state: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
+        v = self.field(state[:, :-1].unflatten(1, self.shape), t, *cond).flatten(1)
+        return torch.cat([v, v.norm(dim=1, keepdim=True)], dim=1)
+
+
+class Reference:
+    """The near-exact midpoint solutions that solvers are judged against, kept on disk a batch at a time."""
+
+    def __init__(self, sampler: Sampler, nfe: int = REFERENCE_NFE) -> None:
+        self._integrator = Integrator(_WithOdometer(sampler), "midpoint", nfe=nfe)
+        field, request, one = sampler.field, sampler.request, sampler.start(range(1))
+        # Weights do not tell of a user's code, which one velocity does.
+        velocity = field(one.x0, one.x0.new_full(one.indices.shape, 0.5), one.cond)
+        identity = digest(sampler.velocity.state_dict() | {"velocity": velocity}), field.config.model, field.config.flow
+        self._key = identity, field.precision, field.kernels, request.guidance, request.guidance_interval, nfe
+
+    def solve(self, start: Start, report: Report | None = None) -> Tensors:
+        """`x` at the data end, and `straightness`: the distance from start to end over the distance travelled."""
+
+        def compute() -> Tensors:
+            x0 = start.x0.flatten(1)
+            end = self._integrator(nn.functional.pad(x0, (0, 1)), start.cond, report).x
+            x, travelled = end[:, :-1], end[:, -1]
+            straightness = ((x - x0).norm(dim=1) / travelled).where(travelled != 0, 1.0)
+            return {"x": x.reshape(start.x0.shape).cpu().contiguous(), "straightness": straightness.cpu()}
+
+        inputs = {"x0": start.x0} | ({} if start.cond is None else {"cond": start.cond})
+        return cached("reference", (self._key, start.x0.shape, digest(inputs)), compute)

@@ -4,7 +4,6 @@ from fmengine.flow.conditions import Classes, Condition, condition_of
 from fmengine.flow.couplings import Draw, Draws
 from fmengine.flow.fields import DerivedField, GuidedField, VelocityField
 from fmengine.flow.objectives import Objective, build_objective
-from fmengine.flow.pairs import condition, training_pair
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
 from fmengine.flow.spaces import Pixels, Space, space_of
 
@@ -26,8 +25,6 @@ __all__ = [
     "VPPath",
     "VelocityField",
     "build_objective",
-    "condition",
     "condition_of",
     "space_of",
-    "training_pair",
 ]

@@ -44,6 +44,9 @@ class DerivedField(nn.Module):
     def scope(self) -> AbstractContextManager[None]:
         return self.field.scope()
 
+    def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
+        return self.field(x, t, *cond)
+
 
 class GuidedField(DerivedField):
     """Classifier-free guidance (Ho and Salimans), limited to an interval of t (Kynkäänniemi et al.).
@@ -60,8 +63,8 @@ class GuidedField(DerivedField):
         super().__init__(field)
         self.condition, self.scale, self.interval = condition, scale, interval
 
-    def forward(self, x: Tensor, t: Tensor, cond: Tensor) -> Tensor:
-        both = torch.cat([cond, self.condition.dropped(cond)])
+    def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
+        both = torch.cat([*cond, self.condition.dropped(*cond)])
         told, untold = self.field(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
         inside = (t >= self.interval[0]) & (t <= self.interval[1])
         scale = torch.where(inside, self.scale, 1.0).to(x.dtype)

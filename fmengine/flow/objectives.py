@@ -49,7 +49,6 @@ class Objective:
     weight: Callable[[Coefficients], Tensor] | None = None
     logit_normal: tuple[float, float] | None = None
     """Mean and standard deviation of logit(t); None draws t uniformly."""
-    stratified: bool = False
 
     def __call__(self, network: Predictor, x0: Tensor, x1: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         """Eq. 14 for each sample, as a mean over its elements."""
@@ -57,24 +56,6 @@ class Objective:
         output = self._predict(network, c.alpha * x1 + c.sigma * x0, t, cond, c)
         error = (output - target(self.prediction, c, x0, x1)).square().flatten(1).mean(1)
         return error if self.weight is None else error * self.weight(c).flatten()
-
-    def loss(
-        self,
-        network: Predictor,
-        x1: Tensor,
-        cond: Tensor | None = None,
-        *,
-        seed: int,
-        step: int,
-        indices: Tensor,
-        batch_size: int | None = None,
-        uniform_time: bool = False,
-    ) -> Tensor:
-        """Eq. 14 for each sample, as a mean over its elements. Held-out losses pass `uniform_time`."""
-        strata = (indices, batch_size) if self.stratified and batch_size and not uniform_time else None
-        t = self.draw_time(rng.keys(seed, "time", step, indices), uniform_time, strata)
-        x0 = rng.normal(rng.keys(seed, "noise", step, indices), x1.shape[1:])
-        return self(network, x0, x1, t, cond)
 
     def velocity(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         if self.prediction == "velocity" and self.path.prior_std == 1:
@@ -110,7 +91,7 @@ def _call(network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None) -> Tens
 
 def build_objective(config: FlowConfig) -> Objective:
     time = (config.logit_mean, config.logit_std) if config.time_distribution == "logit-normal" else None
-    return replace(_method(config), logit_normal=time, stratified=config.stratified_time)
+    return replace(_method(config), logit_normal=time)
 
 
 def _method(config: FlowConfig) -> Objective:

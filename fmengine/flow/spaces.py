@@ -43,6 +43,10 @@ class Space(ABC):
     def draw(self, stored: Tensor, file: Path, captions: Sequence[str] = ()) -> None:
         """One picture of these samples. `captions` has each one's class."""
 
+    def preview(self, x: Tensor) -> Tensor:
+        """Small uint8 NHWC pictures of samples in the flow's units, where they are images."""
+        return self.decode(x)
+
     def as_saved(self, stored: Tensor) -> np.ndarray:
         """In the dtype and axis order of the user's own array."""
         return stored.numpy()
@@ -137,6 +141,9 @@ class Fields(Table):
         from fmengine.pictures import draw_channels
 
         draw_channels(stored, file, captions)
+
+    def preview(self, x: Tensor) -> Tensor:
+        return Pixels(self.shape).decode(x[:, :1] / 3)
 
     def as_saved(self, stored: Tensor) -> np.ndarray:
         in_order = {"CHW": stored.movedim(-1, 1), "HW": stored.squeeze(-1)}.get(self.units.axes, stored)

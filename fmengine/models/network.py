@@ -8,13 +8,13 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.flow import condition_of
 from fmengine.models.build import build_network
-from fmengine.models.cost import count_cost
+from fmengine.models.cost import Cost, count_cost
+from fmengine.models.counting import trace
 from fmengine.models.preflight import check_kernels
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
@@ -55,10 +55,13 @@ class Network:
         with torch.device("meta"):
             return build_network(self.config)
 
+    def cost(self, device: torch.device | None = None) -> Cost:
+        """By default, on a GPU."""
+        on_cpu = {"precision": "fp32", "kernels": "reference"} if device and device.type == "cpu" else {}
+        return count_cost(self.config.model_copy(update=on_cpu))
+
     def workload(self, device: torch.device) -> Workload:
-        """The count takes `auto` to mean what it does on a GPU."""
-        on_cpu = {"precision": "fp32", "kernels": "reference"} if device.type == "cpu" else {}
-        cost = count_cost(self.config.model_copy(update=on_cpu))
+        cost = self.cost(device)
         return Workload(cost.parameters, cost.train_flops_per_image, cost.saved_bytes_per_image)
 
     def check(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -112,28 +115,27 @@ class OwnNetwork(Network):
     def skeleton(self) -> nn.Module:
         return self._module
 
-    def workload(self, device: torch.device) -> Workload:
-        """From one float32 forward pass, which also checks how the module is called."""
+    def cost(self, device: torch.device | None = None) -> Cost:
+        """From one real float32 forward pass, which also checks how the module is called. Training counts as three."""
+        device = device or torch.device("cpu")
         module = self.initial().to(device)
         x = torch.zeros(_PROBE_SAMPLES, *self.config.sample_shape, device=device)
         cond = condition_of(self.config).example(_PROBE_SAMPLES, device)
-        saved: dict[int, int] = {}
 
-        def note(tensor: Tensor) -> Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept), FlopCounterMode(display=False) as flops:
+        def forward() -> None:
             output = module(x, x.new_full((_PROBE_SAMPLES,), 0.5), *([] if cond is None else [cond]))
-        if not isinstance(output, Tensor) or output.shape != x.shape:
-            found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise FmengineError(f"network(x, t) must return a tensor shaped like x, {list(x.shape)}, not {found}.")
-        for parameter in module.parameters():
-            saved.pop(parameter.untyped_storage().data_ptr(), None)
-        return Workload(
+            if not isinstance(output, Tensor) or output.shape != x.shape:
+                found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+                raise FmengineError(f"network(x, t) must return a tensor shaped like x, {list(x.shape)}, not {found}.")
+
+        with torch.enable_grad():
+            counted = trace(forward, module.parameters())
+        return Cost(
             parameters=sum(parameter.numel() for parameter in module.parameters()),
-            train_flops_per_image=3 * flops.get_total_flops() / _PROBE_SAMPLES,
-            saved_bytes_per_image=max(x.nbytes, sum(saved.values())) / _PROBE_SAMPLES,
+            forward_flops_per_image=counted.flops // _PROBE_SAMPLES,
+            train_flops_per_image=3 * counted.flops // _PROBE_SAMPLES,
+            non_matmul_bytes_per_image=3 * counted.non_matmul_bytes // _PROBE_SAMPLES,
+            saved_bytes_per_image=max(x.nbytes, counted.saved_bytes) // _PROBE_SAMPLES,
         )
 
     def check(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """Everything that a run leaves on disk: its folder, its checkpoints and its exports."""
 
-from fmengine.store.bundle import Bundle, DamagedError, Progress, StepRecord
+from fmengine.store.bundle import Bundle, DamagedError, ResumeState, StepRecord
+from fmengine.store.exports import without_local_details
 from fmengine.store.hub import locate
 from fmengine.store.models import (
     StoredModel,
@@ -9,15 +10,13 @@ from fmengine.store.models import (
     load,
     read_model,
     stored_tensors,
-    without_local_details,
-    write_export,
 )
 from fmengine.store.run_folder import RunFolder
 
 __all__ = [
     "Bundle",
     "DamagedError",
-    "Progress",
+    "ResumeState",
     "RunFolder",
     "StepRecord",
     "StoredModel",
@@ -28,5 +27,4 @@ __all__ = [
     "read_model",
     "stored_tensors",
     "without_local_details",
-    "write_export",
 ]

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fmengine.config import FORMAT_VERSION, Config, migrated, parse_config
 from fmengine.errors import FmengineError
-from fmengine.files import replacing
+from fmengine.files import in_utf8, replacing
 from fmengine.store.disk import flush_to_disk, writing
 
 CONFIG = "config.json"
@@ -42,7 +42,7 @@ class StepRecord(BaseModel):
     unreadable_images: NonNegativeInt
 
 
-class Progress(BaseModel):
+class ResumeState(BaseModel):
     """What resuming needs besides tensors."""
 
     updates: NonNegativeInt
@@ -56,7 +56,7 @@ class Manifest(BaseModel):
     format_version: int
     step: NonNegativeInt
     sha256: dict[PartName, str]
-    progress: Progress | None
+    progress: ResumeState | None
     """None in an export."""
 
 
@@ -86,7 +86,8 @@ class Bundle:
         """Memory-mapped, so that a rank pays only for the slices that it touches."""
         file = _part_file(self.path, part)
         try:
-            return load_file(file)
+            with in_utf8(file) as name:
+                return load_file(name)
         except SafetensorError as error:
             raise DamagedError(f"{file} is not a safetensors file ({error}).") from None
 
@@ -105,7 +106,7 @@ def write_bundle(
     config: Config,
     step: int,
     parts: Parts,
-    progress: Progress | None = None,
+    progress: ResumeState | None = None,
     texts: Mapping[str, str] | None = None,
 ) -> None:
     """`path` appears whole or not at all. Lazy `parts` are in memory one at a time."""

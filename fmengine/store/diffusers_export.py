@@ -31,7 +31,7 @@ scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained("path/to/this/folder
 def sample(n, steps=50, labels=None, low_resolution=None):
     """Images in [-1, 1]. Give labels or low-resolution images if the model has that condition."""
     side = unet.config.sample_size
-    x = torch.randn(n, unet.config.out_channels, side, side)
+    x = torch.randn(n, unet.config.out_channels, *([side, side] if isinstance(side, int) else side))
     extra = [] if low_resolution is None else [torch.nn.functional.interpolate(low_resolution, side, mode="bilinear")]
     scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)])  # equal steps, as in fmengine
     for t in scheduler.timesteps:
@@ -59,6 +59,10 @@ def write_diffusers(model: StoredModel, out: Path) -> None:
         _refuse(f"its network is of kind {config.model.kind}, and UNet2DModel is a U-Net")
     if config.flow.method != "fm-ot":
         _refuse(f"it was trained by {config.flow.method}, and the flow-matching scheduler follows only fm-ot's path")
+    if config.data.kind != "images" or config.data.condition:
+        _refuse("it takes or gives data other than 8-bit images and classes, whose scaling diffusers would not keep")
+    if any(side % 2 ** (len(config.model.multipliers) - 1) for side in config.data.sides):
+        _refuse("its images are padded to halve often enough, which UNet2DModel does not do")
     model.check_fits(meta_network(config, torch.float32))
     weights = convert_weights(config, model.weights)
     scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "num_train_timesteps": _timesteps(config)}
@@ -151,8 +155,7 @@ def _sinusoid_map(config: Config) -> Tensor:
 
 
 def _attends(config: Config) -> list[bool]:
-    depths = range(len(config.model.multipliers))
-    return [config.data.image_size >> depth in config.model.attention_sizes for depth in depths]
+    return [side in config.model.attention_sizes for side in config.model.level_sides(config.data.sides)]
 
 
 def _block_names(config: Config) -> Iterator[str]:

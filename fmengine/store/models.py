@@ -1,6 +1,5 @@
 """Trained models: from a run, a checkpoint or an export to a velocity field, and from a run to an export."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +8,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fmengine.config import DATA_PATHS, Config
+from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.flow import VelocityField, build_objective, condition_of, space_of
 from fmengine.models import DTYPES, Network, network_of, stored_tensors
 from fmengine.precision import full_float32
-from fmengine.store.bundle import MANIFEST, Bundle, Tensors, write_bundle
+from fmengine.store.bundle import MANIFEST, Bundle, Tensors
 from fmengine.store.hub import locate
 from fmengine.store.run_folder import RunFolder
+
+SOLVERS_FILE = "solvers.json"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class StoredModel:
     step: int
     folder: Path
     """The run folder, checkpoint or export that was asked for."""
+    checksum: str = ""
+    """Of the weights' file."""
 
     def check_fits(self, network: nn.Module) -> None:
         needed = {name: list(tensor.shape) for name, tensor in stored_tensors(network).items()}
@@ -49,6 +52,7 @@ class TrainedField(VelocityField):
     def __init__(self, network: nn.Module, model: StoredModel, precision: str = "fp32") -> None:
         super().__init__(network, build_objective(model.config.flow))
         self.config, self.step, self.folder, self.precision = model.config, model.step, model.folder, precision
+        self.checksum = model.checksum
         self.space, self.condition = space_of(model.config), condition_of(model.config)
 
     @property
@@ -73,11 +77,11 @@ def read_model(path: str | Path, ema: bool = True) -> StoredModel:
         bundle = Bundle.open(folder, [part])
     elif not RunFolder(folder).exists:
         raise FmengineError(f"{path} is not a run folder, a checkpoint or an export. Give a run's output_dir.")
-    elif newest := RunFolder(folder).newest_checkpoint([part]):
+    elif newest := RunFolder(folder).checkpoint_to_use([part]):
         bundle = newest
     else:
         raise FmengineError(f"{path} has no checkpoint yet. Let the run reach train.checkpoint_every steps.")
-    return StoredModel(bundle.config, bundle.read(part), bundle.step, folder)
+    return StoredModel(bundle.config, bundle.read(part), bundle.step, folder, bundle.manifest.sha256[part])
 
 
 def build_field(
@@ -122,25 +126,3 @@ def load(
     with full_float32():
         _runner(model, precision, network, kernels).check(device, DTYPES[precision])
     return field
-
-
-def write_export(run: str | Path, out: str | Path, extra_files: Mapping[str, str] | None = None) -> None:
-    """The EMA weights and the config, for sharing. `extra_files` maps names, such as a model card's, to text."""
-    out = Path(out).resolve()
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise FmengineError(f"{out} exists. Export to a new or empty folder.")
-    model = read_model(run)
-    write_bundle(out, without_local_details(model.config), model.step, [("ema", model.weights)], texts=extra_files)
-
-
-def without_local_details(config: Config) -> Config:
-    """Paths name users and machines, and DeepSpeed's monitors can hold API keys."""
-    return config.model_copy(
-        update={
-            "output_dir": Config().output_dir,
-            "data": config.data.model_copy(update=dict.fromkeys(DATA_PATHS)),
-            "train": config.train.model_copy(update={"init_from": None, "wandb_project": None}),
-            "eval": config.eval.model_copy(update={"score_features": Config().eval.score_features}),
-            "deepspeed": {},
-        }
-    )

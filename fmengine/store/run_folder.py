@@ -22,7 +22,7 @@ from fmengine.store.bundle import (
     Bundle,
     DamagedError,
     Parts,
-    Progress,
+    ResumeState,
     read_versioned,
     write_bundle,
 )
@@ -164,7 +164,7 @@ class RunFolder:
                 self._rename(damaged, "damaged")
 
     def add_checkpoint(
-        self, config: Config, step: int, parts: Parts, progress: Progress, trend: LossTrend | None = None
+        self, config: Config, step: int, parts: Parts, progress: ResumeState, trend: LossTrend | None = None
     ) -> None:
         texts = {_TREND: trend.model_dump_json()} if trend else None
         write_bundle(self.checkpoint(step), config, step, parts, progress, texts)

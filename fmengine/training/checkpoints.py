@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fmengine.config import Config
 from fmengine.models import stored_tensors
 from fmengine.ranks import Ranks
-from fmengine.store import Progress, RunFolder
+from fmengine.store import ResumeState, RunFolder
 from fmengine.store.run_folder import LossTrend
 from fmengine.training.zero import free_host_bytes
 
@@ -35,7 +35,7 @@ class Checkpointer:
     def has_failed(self) -> bool:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
-    def save(self, step: int, parts: Parts, progress: Progress, trend: LossTrend, background: bool) -> None:
+    def save(self, step: int, parts: Parts, progress: ResumeState, trend: LossTrend, background: bool) -> None:
         self.wait()
         self._ranks.on_every_rank(lambda: self._save(step, parts, progress, trend.model_copy(), background))
 
@@ -47,7 +47,7 @@ class Checkpointer:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _save(self, step: int, parts: Parts, progress: Progress, trend: LossTrend, background: bool) -> None:
+    def _save(self, step: int, parts: Parts, progress: ResumeState, trend: LossTrend, background: bool) -> None:
         if not self._ranks.is_first:
             deque(parts, maxlen=0)
         elif background and 2 * self._size_bytes < free_host_bytes():

@@ -19,6 +19,7 @@ from torch import Tensor
 from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.progress import bar_on
+from fmengine.files import in_utf8
 from fmengine.ranks import Ranks
 from fmengine.store import RunFolder, StepRecord, without_local_details
 from fmengine.store.disk import flush_to_disk, replace_text, writing
@@ -138,13 +139,14 @@ def _tensorboard(folder: RunFolder, last_step: int) -> Iterator[Logger]:
                 writer.add_scalar(key, row[key], row["step"])
             writer.flush()
 
-    with writing(folder.tensorboard):
-        writer = SummaryWriter(folder.tensorboard, purge_step=last_step + 1)
-    try:
-        yield log
-    finally:
+    with in_utf8(folder.path) as run:
         with writing(folder.tensorboard):
-            writer.close()
+            writer = SummaryWriter(run / folder.tensorboard.name, purge_step=last_step + 1)
+        try:
+            yield log
+        finally:
+            with writing(folder.tensorboard):
+                writer.close()
 
 
 @contextmanager

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from fmengine.config import Config
-from fmengine.models.cost import count_cost
+from fmengine.models import network_of
 from fmengine.training.sizing import state_bytes
 
 H100_FLOPS = 798e12
@@ -45,8 +46,8 @@ class Plan:
         return "\n".join([*(f"{name:<24}{text}" for name, text in lines.items()), "These are counts, not timings."])
 
 
-def make_plan(config: Config) -> Plan:
-    cost, train = count_cost(config), config.train
+def make_plan(config: Config, own: nn.Module | None = None) -> Plan:
+    cost, train = network_of(config, own).cost(), config.train
     seconds_an_image = cost.train_flops_per_image / H100_FLOPS + cost.non_matmul_bytes_per_image / H100_BYTES_PER_SECOND
     return Plan(
         parameters=cost.parameters,

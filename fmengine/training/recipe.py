@@ -1,58 +1,84 @@
-"""A network and a recipe for a user's own images."""
+"""A network and a recipe for a user's own data."""
 
+import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fmengine.config import load_config
-from fmengine.data import open_dataset
-from fmengine.errors import FmengineError
+from fmengine.config import Config, DataConfig, data_settings, load_config, load_recipe
+from fmengine.data import Dataset, open_dataset
+from fmengine.training.settle import kind_of
 
-_SMALLEST_LEVEL = 4
+_SMALLEST_LEVEL, _LARGEST_BOTTOM = 4, 32
 _MULTIPLIERS = {1: (1,), 2: (1, 2), 3: (1, 2, 2), 4: (1, 2, 3, 4), 5: (1, 1, 2, 3, 4), 6: (1, 1, 2, 2, 4, 4)}
 _EPOCHS = 500
 
 
-def recipe_for(path: str, size: int | None) -> dict[str, Any]:
-    """Config values: a `-fast` preset's recipe, on a network that suits the image size, the data and the device."""
-    dataset = open_dataset(path, size)
-    channels, size, _ = dataset.sample_shape
+def recipe_for(overrides: Sequence[str]) -> Config:
+    """A `-fast` preset's recipe, on a network that suits the data and the device. `overrides` name the data."""
+    data = data_settings(overrides)
+    dataset = _open(data)
+    (channels, *sides), kind = dataset.sample_shape, kind_of(dataset)
+    values = _for_images(dataset) if sides else _for_table(dataset)
+    name = re.sub(r"[^\w.-]+", "-", Path(str(data.path)).resolve().stem)
+    size = "x".join(map(str, dict.fromkeys(sides)))
+    values["output_dir"] = f"runs/{name}-{size}" if sides else f"runs/{name}"
+    values["data"] = {"kind": kind, "channels": channels, "flip": False}  # mirrored text is not text
+    values["data"] |= {"image_size": sides} if sides else {}
+    values["train"] |= {"warmup_steps": values["train"]["steps"] // 50}
+    return load_recipe(values, overrides)
+
+
+def _open(data: DataConfig) -> Dataset:
+    size, channels = (
+        getattr(data, key) if key in data.model_fields_set else None for key in ("image_size", "channels")
+    )
+    deep = data.kind != "images" if "kind" in data.model_fields_set else None
+    return open_dataset(data.path, size, channels, axes=data.axes, deep=deep)
+
+
+def _preset(name: str) -> dict[str, Any]:
+    return load_config(name).model_dump(exclude_unset=True)
+
+
+def _for_table(dataset: Dataset) -> dict[str, Any]:
+    """A small table gets a short run, since a long one would learn its rows by heart."""
+    values, (columns,) = _preset("checkerboard-fast"), dataset.sample_shape
+    values["model"] = {"kind": "mlp", "channels": min(max(256, 4 * columns), 8192), "blocks": 4}
+    steps = min(max(len(dataset) // 4, 500), 20_000 if torch.cuda.is_available() else 5000)
+    values["train"] |= {"steps": steps, "checkpoint_every": math.ceil(steps / 4)}
+    values["eval"] |= {"every": math.ceil(steps / 4)}
+    return values
+
+
+def _for_images(dataset: Dataset) -> dict[str, Any]:
+    channels, height, width = dataset.sample_shape
     on_gpu, is_large = torch.cuda.is_available(), len(dataset) >= 20_000
-    levels = _levels(size)
-    sides = [size >> level for level in range(levels)]
-    base = load_config("cifar10-fast" if on_gpu else "tiny-fast").model_dump()
-    batch_size = (256 if is_large else 64) if on_gpu else base["train"]["batch_size"]
+    values = _preset("cifar10-fast" if on_gpu else "tiny-fast")
+    batch_size = (256 if is_large else 64) if on_gpu else values["train"]["batch_size"]
     steps = min(max(_EPOCHS * len(dataset) // batch_size, 10_000), 200_000) if on_gpu else 2000
-    attention = [side for side in sides if on_gpu and side <= 16]
-    model: dict[str, Any] = {"multipliers": _MULTIPLIERS[levels], "attention_sizes": attention}
-    if on_gpu:
-        model["channels"] = 128 if is_large else 64  # a wide network would memorise a small set
-    name = re.sub(r"[^\w.-]+", "-", Path(path).resolve().stem)
-    return base | {
-        "output_dir": f"runs/{name}-{size}",
-        "data": {"path": path, "image_size": size, "channels": channels, "flip": False},  # mirrored text is not text
-        "model": base["model"] | model,
-        "train": base["train"]
-        | {
-            "batch_size": batch_size,
-            "steps": steps,
-            "warmup_steps": steps // 50,
-            "checkpoint_every": min(steps // 10, 5000),
-        },
-        "eval": {"every": min(steps // 10, 5000), "grid_images": 64 if on_gpu else 16},
+    multipliers = _MULTIPLIERS[_levels(height, width)]
+    sides = Config().model.model_copy(update={"multipliers": multipliers}).level_sides((height, width))
+    least = (128 if is_large else 64) if on_gpu else 32  # a wide network would memorise a small set
+    values["model"] |= {
+        # Noise must pass through every level of the network, so it is wider than the data.
+        "channels": least * math.ceil(2 * channels / least),
+        "multipliers": multipliers,
+        "attention_sizes": [side for side in sides if on_gpu and side <= 16],
     }
+    values["train"] |= {"batch_size": batch_size, "steps": steps, "checkpoint_every": min(steps // 10, 5000)}
+    values["eval"] = {"every": min(steps // 10, 5000), "grid_images": 64 if on_gpu else 16}
+    return values
 
 
-def _levels(size: int) -> int:
-    """Halve down to 8 px, or to 4 px for a small image."""
-    levels = 1
-    while (
-        levels < len(_MULTIPLIERS) and size % 2**levels == 0 and size >> levels >= (8 if size > 16 else _SMALLEST_LEVEL)
-    ):
+def _levels(height: int, width: int) -> int:
+    """Halve down to 8 px, or to 4 px for a small image. An image is padded only while it is still large."""
+    side, levels = min(height, width), 1
+    while levels < len(_MULTIPLIERS) and side >> levels >= (8 if side > 16 else _SMALLEST_LEVEL):
+        if math.gcd(height, width) % 2**levels and side >> (levels - 1) <= _LARGEST_BOTTOM:
+            break
         levels += 1
-    if size >> (levels - 1) > 32 and levels < len(_MULTIPLIERS):
-        step = 2 ** max(size.bit_length() - 5, 2)
-        raise FmengineError(f"A U-Net cannot halve {size} px often enough. Try --size {round(size / step) * step}.")
     return levels

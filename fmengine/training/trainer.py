@@ -22,7 +22,7 @@ from fmengine.flow import Draw, Draws, build_objective
 from fmengine.models import Network, network_of
 from fmengine.precision import full_float32
 from fmengine.ranks import Ranks, joined
-from fmengine.store import Bundle, Progress, RunFolder, StoredModel, TrainedField, build_field
+from fmengine.store import Bundle, ResumeState, RunFolder, StoredModel, TrainedField, build_field
 from fmengine.store.run_folder import LossTrend, Row
 from fmengine.training.checkpoints import Checkpointer, Parts, Untrained
 from fmengine.training.loggers import Logbook, Logger, StepResult, Terminal, Unlogged, check_loggers
@@ -203,7 +203,7 @@ class Trainer:
         if not all(self.ranks.gather(self.learner.is_finite())):
             self._give_up(f"The run diverged: its weights overflowed by step {step} and were not saved.")
         fingerprint, unlogged = self.data.dataset.fingerprint, self.unlogged.read()
-        progress = Progress(updates=self.learner.updates, data_fingerprint=fingerprint, unlogged=unlogged)
+        progress = ResumeState(updates=self.learner.updates, data_fingerprint=fingerprint, unlogged=unlogged)
         self.ranks.on_first_rank(self.logbook.flush)
         self.checkpointer.save(step, self.learner.parts(), progress, self.trend, background)
 

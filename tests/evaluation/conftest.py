@@ -15,9 +15,9 @@ SMALL = ["data.image_size=8", "model.multipliers=[1]", "model.groups=8", "model.
 def make_model(tmp_path_factory):
     """An export of a small network with random weights, none of them zero."""
 
-    def make(*settings, preset="tiny"):
+    def make(*settings, preset="tiny", seed=0):
         config = fmengine.load_config(preset, [*(SMALL if preset == "tiny" else ["model.channels=16"]), *settings])
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         shapes = {name: weight.shape for name, weight in build_network(config).named_parameters()}
         weights = {name: 0.03 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
         weights |= {name: weight + 1 for name, weight in weights.items() if "norm" in name and "weight" in name}

@@ -10,8 +10,8 @@ from scipy import stats
 import fmengine
 from fmengine.data import open_dataset
 from fmengine.evaluation.likelihood import measure_bpd
-from fmengine.evaluation.sampling import Request, Sampler, Solver
-from fmengine.evaluation.sweep import settings, sweep
+from fmengine.evaluation.sampler import Request, Sampler, Setting
+from fmengine.evaluation.sweep import measure, settings
 from fmengine.flow import build_objective
 from oracles import Mixture
 
@@ -40,7 +40,9 @@ def exact_model(as_trained, *settings):
 )
 def test_samples_have_the_mixtures_moments(as_trained, settings):
     mixture, field = exact_model(as_trained, *settings)
-    x = torch.cat([chunk.x for chunk in Sampler(field, Request(), 8192).draw(Solver(tolerance=1e-4), 8192)]).double()
+    x = torch.cat(
+        [chunk.x for chunk in Sampler(field, Request(), 8192).draw(Setting.choose(tolerance=1e-4), 8192)]
+    ).double()
     mean = mixture.weights @ mixture.means
     second = (mixture.means.T * mixture.weights) @ mixture.means + torch.eye(2) * (mixture.weights @ mixture.stds**2)
     torch.testing.assert_close(x.mean(0), mean, atol=0.035, rtol=0)
@@ -84,14 +86,14 @@ def test_bpd_does_not_depend_on_the_batch_size(as_trained, gaussian_images):
 
 def test_sweep_errors_are_those_of_eulers_product(as_trained):
     sampler = Sampler(as_trained(gaussian_field, *PIXELS), Request(), batch_size=3)
-    result = sweep(sampler, settings(["euler", "rk4"], [4, 10, 40], []), 8, reference_nfe=400)
+    result = measure(sampler, settings(["euler", "rk4"], [4, 10, 40], []), 8, reference_nfe=400)
     power = sampler.start(range(8)).x0.square().mean().item()
     for point in result.points[:3]:
-        steps = point.solver.nfe
+        steps = point.setting.options.nfe
         rates = gaussian_field(1.0, torch.arange(steps) / steps).flatten()
         assert point.mse == pytest.approx(power * ((1 + rates / steps).prod().item() - STD) ** 2, rel=0.01)
-    assert [str(point.solver) for point in result.points[3:]] == ["rk4 at 4 NFE", "rk4 at 40 NFE"]
-    assert str(result.cheapest(1e-6).solver) == "rk4 at 40 NFE"
+    assert [str(point.setting) for point in result.points[3:]] == ["rk4 at 4 NFE", "rk4 at 40 NFE"]
+    assert str(result.cheapest(1e-6).setting) == "rk4 at 40 NFE"
     # Every point moves along one line: in to the path's narrowest spread, then out again.
     narrowest = STD / math.hypot(1, STD)
     assert result.straightness == pytest.approx((1 - STD) / (1 + STD - 2 * narrowest), abs=1e-3)
@@ -103,10 +105,12 @@ def test_a_cached_reference_is_used_for_the_same_weights_only(as_trained):
 
     def evaluations():
         calls.clear()
-        (point,) = sweep(Sampler(field, Request(seed=7)), [Solver.choose("euler", 2)], 2, reference_nfe=50).points
+        (point,) = measure(Sampler(field, Request(seed=7)), [Setting.choose("euler", 2)], 2, reference_nfe=50).points
         assert point.mse < 1e-10
         return len(calls)
 
     assert evaluations() == evaluations() + 50
     field.network.anchor.data += 1
-    assert evaluations() == 52
+    assert evaluations() == 53
+    field.precision = "fp8"  # whose weights are bf16's
+    assert evaluations() == 53

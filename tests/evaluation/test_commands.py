@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,8 +10,8 @@ from PIL import Image
 
 import fmengine
 from fmengine import rng
-from fmengine.evaluation.runtime import choose_precision
-from fmengine.flow.pixels import quantise
+from fmengine.evaluation.runtime import choose_precision, even_chunk_size
+from fmengine.ranks import Ranks
 
 
 def samples(file):
@@ -25,7 +26,7 @@ def test_every_output_holds_the_same_samples(command, model, tmp_path):
         x = x + field(x, torch.full((5,), t)) / 2
     stored = samples(tmp_path / "x.npz")
     assert stored.dtype == np.uint8
-    assert np.abs(stored.astype(int) - quantise(x).numpy()).max() <= 1
+    assert np.abs(stored.astype(int) - field.space.decode(x).numpy()).max() <= 1
     assert np.array_equal([Image.open(file) for file in sorted((tmp_path / "folder").iterdir())], stored)
     assert np.array_equal(np.asarray(Image.open(tmp_path / "x.PNG"))[2:34:4, 36:68:4], stored[1])
 
@@ -49,6 +50,12 @@ def test_a_sample_does_not_depend_on_how_many_are_drawn(command, model, tmp_path
         (["--images", "."], "super-resolution"),
         (["--out", "x.jpg"], "Cannot write .jpg"),
         (["--n", 10**7], "too many"),
+        (["--n", 10**9], "100,000,000"),
+        (["--nfe", 10**9], "nfe"),
+        (["--solver", "fitted", "--nfe", 4, "--shift", 2], "no --shift"),
+        (["--label", "cat"], "model.num_classes"),
+        (["--network", "nowhere:Net"], "cannot be found"),
+        (["--network", "builtins:dict"], "not a dict"),
     ],
 )
 def test_a_bad_request_is_refused_in_a_line_and_leaves_nothing(command, model, tmp_path, monkeypatch, words, message):
@@ -124,18 +131,62 @@ def test_likelihood_reports_how_it_was_measured(command, model, images):
     assert result["stderr"] > 0 and result["nfe"] >= 7
 
 
-@pytest.mark.parametrize(
-    ("task", "tolerance", "expected"),
-    [
-        ("sample", None, "fp16"),
-        ("sample", 1e-5, "fp16"),
-        ("sample", 1e-6, "fp32"),
-        ("likelihood", 1e-4, "fp16"),
-        ("likelihood", 1e-5, "fp32"),
-    ],
-)
-def test_a_gpu_uses_fp16_only_where_it_costs_no_steps(task, tolerance, expected):
-    assert choose_precision("auto", tolerance, torch.device("cuda"), task) == expected
+@pytest.mark.parametrize(("tolerance", "expected"), [(None, "fp16"), (1e-5, "fp16"), (1e-6, "fp32")])
+def test_a_gpu_uses_fp16_where_the_tolerance_allows(tolerance, expected):
+    assert choose_precision("auto", tolerance, torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize(("error", "expected"), [(1e-4, "fp16"), (1e-2, "fp32"), (float("nan"), "fp32")])
+def test_a_default_likelihood_stays_in_16_bits_only_if_fp32_agrees(as_trained, images, monkeypatch, error, expected):
+    def load(run, device, precision, **_):
+        field = as_trained(lambda x, t: x * (error if precision == "fp16" else 0))
+        field.precision = precision
+        return field
+
+    monkeypatch.setattr("fmengine.evaluation.runtime.load", load)
+    monkeypatch.setattr("fmengine.evaluation.runtime.choose_precision", lambda asked, *_: asked.replace("auto", "fp16"))
+    result = fmengine.likelihood("run", images)
+    assert result.precision == expected
+    if expected == "fp16":  # v = εx adds ε(1 − E x²) nats a dimension, and E x² is 1/3 for uniform pixels
+        assert result.bpd_minus_fp32 == pytest.approx(error * 2 / 3 / np.log(2), rel=0.05)
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(1000, 8), (9, 2), (50_000, 8), (8200, 8)])
+def test_every_rank_gets_a_share_of_a_likelihood_in_every_round(monkeypatch, count, ranks):
+    monkeypatch.setattr(Ranks, "connected", lambda: Ranks(0, ranks))
+    size = even_chunk_size(count, most=1024)
+    assert size <= 1024 and -(-count // size) % ranks == 0
+
+
+def test_samples_written_to_the_working_directory_fill_it(command, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command("sample", model, "--n", 2, "--nfe", 2, "--out", ".")
+    assert sorted(os.listdir(".")) == ["000000.png", "000001.png"]
+
+
+def test_the_python_calls_give_what_the_commands_do(command, model, images, tmp_path):
+    command("sample", model, "--n", 3, "--nfe", 2, "--out", tmp_path / "x.npz")
+    assert np.array_equal(fmengine.sample(model, n=3, nfe=2).x, samples(tmp_path / "x.npz"))
+    printed = json.loads(command("likelihood", model, "--data", images, "--n", 2, "--tol", 0.01, "--json"))
+    assert fmengine.likelihood(model, np.load(images)["images"], n=2, tol=0.01).bpd == printed["bpd"]
+    report = fmengine.sweep(model, tmp_path / "sweep", n=2, solver="euler", nfe=2, reference_nfe=4)
+    assert report == json.loads((tmp_path / "sweep" / "sweep.json").read_text())
+    assert np.array_equal(
+        fmengine.sample(fmengine.export(model, tmp_path / "e"), n=3, nfe=2), samples(tmp_path / "x.npz")
+    )
+
+
+def test_the_version_and_the_help_are_whole(command):
+    assert command("--version") == f"fmengine {fmengine.__version__}\n"
+    assert "...\n" not in command("--help").partition("Commands:")[2]
+
+
+def test_fp32_is_never_tf32_and_leaves_the_process_alone(model):
+    field, seen = fmengine.load(model, "cpu"), []
+    field.network.head.register_full_backward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    fmengine.log_likelihood(field, torch.zeros(1, 3, 8, 8), solver="euler", nfe=1)
+    fmengine.sample(model, n=1, nfe=1)
+    assert seen == [False] and torch.backends.cudnn.allow_tf32
 
 
 def test_sweep_of_two_runs_with_one_name(command, make_model, tmp_path):
@@ -163,13 +214,14 @@ def test_a_fitted_solver_is_stored_used_and_exported(command, make_model, tmp_pa
     command("export", model, tmp_path / "export")
     assert "(fitted, 4 NFE" in command("sample", tmp_path / "export", "--n", 1, "--nfe", 4, "--out", tmp_path / "a.png")
     assert "(multistep, 5 NFE" in command("sample", model, "--n", 1, "--nfe", 5, "--out", tmp_path / "b.png")
-    stored = json.loads((model / "solvers.json").read_text())
-    stored["solvers"][0]["step"] = 0  # as if the run had trained on since
-    (model / "solvers.json").write_text(json.dumps(stored))
-    assert "(multistep, 4 NFE" in command("sample", model, "--n", 1, "--nfe", 4, "--out", tmp_path / "c.png")
+    retrained = make_model(seed=1)  # to the same step
+    (retrained / "solvers.json").write_text((model / "solvers.json").read_text())
+    assert "(multistep, 4 NFE" in command("sample", retrained, "--n", 1, "--nfe", 4, "--out", tmp_path / "c.png")
 
 
-@pytest.mark.parametrize("settings", [[], ["model.num_classes=3"], ["model.low_resolution_size=4"]])
+@pytest.mark.parametrize(
+    "settings", [[], ["model.num_classes=3"], ["model.low_resolution_size=4"], ['data.condition={"shape":[1,8,8]}']]
+)
 def test_the_model_cards_example_runs(command, make_model, tmp_path, settings):
     command("export", make_model(*settings), tmp_path / "export")
     code = (tmp_path / "export" / "README.md").read_text().split("```python")[1].split("```")[0]

@@ -8,6 +8,7 @@ import torch_fidelity
 from PIL import Image
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 
+import fmengine
 from fmengine import FmengineError
 from fmengine.data import open_dataset
 from fmengine.evaluation.features import Features, load_features
@@ -80,3 +81,11 @@ def test_reference_statistics_are_cached_until_a_file_changes(tmp_path):
     assert seen == [3]
     Image.new("RGB", (4, 4), (60, 0, 0)).save(tmp_path / "30.png")
     assert describe(open_dataset(tmp_path), features).mean[0].item() == 30
+
+
+def test_grey_samples_are_compared_with_a_grey_reference(monkeypatch):
+    means = Features("mean", "mean", lambda x: (x.float().mean((2, 3)), None), CPU)
+    monkeypatch.setattr("fmengine.evaluation.scores.load_features", lambda *_: means)
+    colour = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
+    grey = np.stack([Image.fromarray(image).convert("L") for image in colour])[..., None]
+    assert fmengine.score(grey, colour)["frechet_distance"] < 0.1

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 import torch
 from scipy import linalg, stats
-from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from torch_fidelity.metric_isc import isc_features_to_metric
 
-from fmengine.evaluation.fidelity import psnr, ssim
 from fmengine.evaluation.statistics import InceptionScore, Mean, Moments, frechet_distance
 
 
@@ -44,16 +42,3 @@ def test_mean_and_standard_error():
     for part in values.split(8):
         mean.add(part)
     assert (mean.value, mean.stderr) == pytest.approx((values.mean().item(), stats.sem(values.numpy())))
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_psnr_and_ssim_match_scikit_image(channels):
-    random = np.random.default_rng(0)
-    a = random.integers(0, 200, (2, 24, 24, channels), dtype=np.uint8)
-    b = a + random.integers(0, 56, a.shape, dtype=np.uint8)
-    options = {"channel_axis": 2, "gaussian_weights": True, "use_sample_covariance": False}
-    pair = torch.from_numpy(a), torch.from_numpy(b)
-    assert psnr(*pair).tolist() == pytest.approx([peak_signal_noise_ratio(x, y) for x, y in zip(a, b, strict=True)])
-    assert ssim(*pair).tolist() == pytest.approx(
-        [structural_similarity(x, y, **options) for x, y in zip(a, b, strict=True)]
-    )

@@ -53,7 +53,7 @@ def test_own_images_train_in_one_line_with_scores_on_the_way(command, images, tm
     printed = command("train", "--data", images, "--size", 8, *(word for one in settings for word in ("--set", one)))
     run = tmp_path / "runs" / "images-8"
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    assert "GPU-hours" in printed
+    assert printed.startswith("Read 6 images of 8×8 px") and "H100" not in printed
     assert last["adaptive_nfe"] >= 7 and last["frechet_distance"] > 0
     assert fmengine.load(run).config.train.optimizer == "muon"
     assert (run / "samples" / "step-00000002.png").is_file()
@@ -67,15 +67,10 @@ def test_super_resolution_trains(command, images, tmp_path):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize("size", [7, 28, 48, 64, 100, 256])
+@pytest.mark.parametrize("size", [7, 28, 48, 64, 100, 127, 256])
 def test_the_recipe_fits_any_sensible_size(images, monkeypatch, size, on_gpu):
     with monkeypatch.context() as patch:
         patch.setattr("torch.cuda.is_available", lambda: on_gpu)
-        config = fmengine.load_config(recipe_for(str(images), size))
+        config = recipe_for([f"data.path={images}", f"data.image_size={size}"])
     assert config.sample_shape == (3, size, size)
     assert size >> (len(config.model.multipliers) - 1) <= 32
-
-
-def test_the_recipe_names_a_size_that_works(images):
-    with pytest.raises(fmengine.FmengineError, match="Try --size 128"):
-        recipe_for(str(images), 127)

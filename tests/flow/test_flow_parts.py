@@ -6,9 +6,9 @@ from scipy import stats
 
 from fmengine import FmengineError, rng
 from fmengine.config import FlowConfig
-from fmengine.flow import Classes, FormulaPath, GuidedField, Objective, OTPath, VelocityField, build_objective
+from fmengine.flow import Classes, FormulaPath, GuidedField, Objective, OTPath, Pixels, VelocityField, build_objective
 from fmengine.flow.formula import Formula
-from fmengine.flow.pixels import dequantise, quantise, resize
+from fmengine.resize import resize
 
 KEYS = rng.keys(0, "test", 0, torch.arange(20_000))
 
@@ -50,16 +50,6 @@ def test_time_distributions(method):
     assert stats.kstest(objective.draw_time(KEYS, uniform=True) / end, "uniform").pvalue > 0.01
 
 
-def test_stratified_times_fill_every_interval_once():
-    times = []
-    objective = build_objective(FlowConfig(stratified_time=True))
-    for indices in torch.arange(16).split(4):
-        objective.loss(
-            lambda x, t: times.append(t) or x, torch.zeros(4, 2), seed=0, step=0, indices=indices, batch_size=16
-        )
-    assert (torch.cat(times) * 16).floor().tolist() == list(range(16))
-
-
 @pytest.mark.parametrize(
     "text", ["t**2 / (1 + t)", "-expm1(-3*t) * tanh(t)", "2**t - log(1 + t)", "(t - 2)**2", "exp(t**t)"]
 )
@@ -93,8 +83,9 @@ def test_a_formula_path_finds_its_range_and_prior():
 
 def test_every_pixel_dequantises_into_its_own_bin():
     images = torch.arange(256, dtype=torch.uint8).view(1, 16, 16, 1).expand(8, -1, -1, 3)
-    assert torch.equal(quantise(dequantise(images)), images)
-    within = (dequantise(images, KEYS[:8]).permute(0, 2, 3, 1) + 1) * 128 - images
+    space = Pixels((3, 16, 16))
+    assert torch.equal(space.decode(space.encode(images)), images)
+    within = (space.encode(images, KEYS[:8]).permute(0, 2, 3, 1) + 1) * 128 - images
     assert stats.kstest(within.flatten(), "uniform").pvalue > 0.01
 
 

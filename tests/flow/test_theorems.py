@@ -58,7 +58,8 @@ def test_theorem_2_conditional_and_marginal_losses_have_one_gradient(method):
         return seen["output"]
 
     x1 = mixture.draw(count, torch.Generator().manual_seed(1))
-    conditional = objective.loss(network, x1, seed=0, step=0, indices=torch.arange(count)).mean()
+    noise, time = (rng.keys(0, stream, 0, torch.arange(count)) for stream in ("noise", "time"))
+    conditional = objective(network, rng.normal(noise, (2,)), x1, objective.draw_time(time)).mean()
     error = (seen["output"] - mixture.network(objective.prediction)(seen["x"], seen["t"])).square().mean(1)
     marginal = (error * (objective.weight(objective.path(seen["t"].double())) if objective.weight else 1)).mean()
     ours, theirs = (torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss in (conditional, marginal))
@@ -81,7 +82,8 @@ def test_loss_weights_are_table_1s():
 
     def loss(method):
         objective = build_objective(FlowConfig(method=method))
-        return objective.loss(lambda x, t: 0 * x, torch.zeros(32, 2), seed=3, step=4, indices=indices).double()
+        x0, t = rng.normal(rng.keys(3, "noise", 4, indices), (2,)), objective.draw_time(rng.keys(3, "time", 4, indices))
+        return objective(lambda x, t: 0 * x, x0, torch.zeros(32, 2), t).double()
 
     s = 1 - build_objective(FlowConfig(method="ddpm")).draw_time(rng.keys(3, "time", 4, indices)).double()
     variance = torch.tensor([1 - torch.e ** -quad(lambda u: 0.1 + 19.9 * u, 0, end)[0] for end in s])

@@ -66,7 +66,7 @@ def test_likelihood_is_timed_at_the_commands_precision(benchmark_module, monkeyp
     networks, gpu = benchmark_module("solving.networks"), torch.device("cuda")
     monkeypatch.setattr(networks, "DEVICE", gpu)
     for task in ("sample", "likelihood"):
-        assert networks.setting_for(load_config("in32"), task).precision == choose_precision("auto", 1e-5, gpu, task)
+        assert networks.setting_for(load_config("in32"), task).precision == choose_precision("auto", 1e-5, gpu)
 
 
 def test_equal_error_takes_each_sides_cheapest_solver(benchmark_module):

@@ -13,7 +13,7 @@ import torch
 import fmengine
 from fmengine import FmengineError, load_config
 from fmengine.models import build_network
-from fmengine.store import Progress, RunFolder, read_model, write_export
+from fmengine.store import ResumeState, RunFolder, read_model
 
 PRIVATE = {"data.held_out_path": "/home/ada/val", "train.init_from": "/home/ada/old", "deepspeed.comet.api_key": "ada"}
 X, T = torch.linspace(-1, 1, 6).view(3, 2), torch.tensor([0.1, 0.5, 0.9])
@@ -40,7 +40,9 @@ def run(tmp_path):
                 "ema": network_of(config, step).state_dict(),
                 "weights": network_of(config, 10 + step).state_dict(),
             }
-            folder.add_checkpoint(config, step, parts.items(), Progress(updates=step, data_fingerprint="", unlogged={}))
+            folder.add_checkpoint(
+                config, step, parts.items(), ResumeState(updates=step, data_fingerprint="", unlogged={})
+            )
     return folder
 
 
@@ -92,7 +94,7 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(run):
 
 
 def test_an_export_is_the_same_field_and_holds_nothing_private(run, tmp_path):
-    write_export(run.path, out := tmp_path / "export", {"README.md": "é"})
+    fmengine.export(run.path, out := tmp_path / "export")
     assert torch.equal(fmengine.load(out, "cpu")(X, T), fmengine.load(run.path, "cpu")(X, T))
     assert {file.name for file in out.iterdir()} == {"README.md", "config.json", "ema.safetensors", "manifest.json"}
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
@@ -102,7 +104,7 @@ def test_an_export_is_the_same_field_and_holds_nothing_private(run, tmp_path):
 
 
 def test_an_export_opens_after_an_editor_has_saved_its_json(run, tmp_path):
-    write_export(run.path, out := tmp_path / "export")
+    fmengine.export(run.path, out := tmp_path / "export")
     for file in out.glob("*.json"):
         file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert read_model(out).step == 2
@@ -111,7 +113,7 @@ def test_an_export_opens_after_an_editor_has_saved_its_json(run, tmp_path):
 def test_an_export_overwrites_nothing(run):
     for taken in (run.path, run.path / "config.json"):
         with pytest.raises(FmengineError, match="exists"):
-            write_export(run.path, taken)
+            fmengine.export(run.path, taken)
 
 
 def test_a_folder_without_a_model_says_what_it_lacks(run, tmp_path):
@@ -123,7 +125,7 @@ def test_a_folder_without_a_model_says_what_it_lacks(run, tmp_path):
 
 
 def test_only_a_name_that_cannot_be_a_local_path_goes_to_the_hub(run, tmp_path, monkeypatch):
-    write_export(run.path, tmp_path / "export")
+    fmengine.export(run.path, tmp_path / "export")
     download = mock.Mock(return_value=str(tmp_path / "export"))
     monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(snapshot_download=download))
     monkeypatch.chdir(tmp_path)
@@ -140,7 +142,9 @@ def test_only_a_name_that_cannot_be_a_local_path_goes_to_the_hub(run, tmp_path, 
 
 def test_loading_checks_the_kernels_that_will_run_unless_they_are_turned_off(run, monkeypatch):
     checked = []
-    monkeypatch.setattr("fmengine.models.network.check_kernels", lambda config, _, dtype: checked.append((config, dtype)))
+    monkeypatch.setattr(
+        "fmengine.models.network.check_kernels", lambda config, _, dtype: checked.append((config, dtype))
+    )
     fmengine.load(run.path, "cpu", "fp16")
     fmengine.load(run.path, "cpu", kernels="reference")
     assert [(config.kernels, dtype) for config, dtype in checked] == [
