@@ -49,4 +49,4 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `fmengine --help` and a refused config never wait for torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'fmengine' has no attribute {name!r}")
-    return getattr(import_module(f"fmengine.{_HOMES[name]}"), name)
+    return globals().setdefault(name, getattr(import_module(f"fmengine.{_HOMES[name]}"), name))

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.progress import bar_on
 from fmengine.files import in_utf8
+from fmengine.progress import bar_on
 from fmengine.ranks import Ranks
 from fmengine.store import RunFolder, StepRecord, without_local_details
 from fmengine.store.disk import flush_to_disk, replace_text, writing
