@@ -6,6 +6,7 @@ networks      our `tiny` beside torchcfm's at batch 1 to 64; the default on a CP
 solvers       a solver's own time an evaluation
 """
 
+import json
 import math
 import sys
 import tempfile
@@ -105,16 +106,15 @@ class EqualError:
         return "solvers at equal error"
 
     def ahead(self) -> list[Plan]:
-        return [self._train_ahead]
+        """It times nothing, so all of it can be done beside the compiling."""
+        return [partial(list, [self.measure])]
 
     def measure(self) -> list[Row]:
-        return equal_error.compare_on(self._trained(), samples=2 if self.rehearse else 32)
-
-    def _trained(self) -> Path:
-        return self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
-
-    def _train_ahead(self) -> list[Callable[[], object]]:
-        return [self._trained]
+        found = self.scratch / "equal_error.json"
+        if not found.exists():
+            run = self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
+            found.write_text(json.dumps(equal_error.compare_on(run, samples=2 if self.rehearse else 16)))
+        return json.loads(found.read_text())
 
 
 def timings(rehearse: bool, slow: bool) -> list[list[Timing]]:
