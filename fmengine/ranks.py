@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -147,7 +147,7 @@ def _disconnect() -> None:
 
 
 @cache
-def _patient_group(_world: dist.ProcessGroup) -> dist.ProcessGroup:
+def _patient_group(_world: object) -> Any:
     """Apart from the job's own group, whose timeout should still end a wait for a rank that never starts."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 

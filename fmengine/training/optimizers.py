@@ -45,8 +45,9 @@ def parameter_groups(train: TrainConfig, module: nn.Module, muon_matrices: list[
     # ZeRO packs parameters end to end, so a 3-element bias would cost all after it their 128-bit loads.
     trained.sort(key=lambda parameter: -math.gcd(parameter.numel(), _ALIGNMENT))
     plain: dict[str, Any] = {"params": [], "peak": train.learning_rate, "weight_decay": 0.0}
-    decayed = plain | {"params": [], "weight_decay": train.weight_decay}
-    muon = decayed | {"params": [], "peak": train.muon_learning_rate, "muon_momentum": train.muon_momentum}
+    decayed: dict[str, Any] = plain | {"params": [], "weight_decay": train.weight_decay}
+    muon: dict[str, Any] = decayed | {"params": [], "peak": train.muon_learning_rate}
+    muon["muon_momentum"] = train.muon_momentum
     hidden = set(muon_matrices)
     for parameter in trained:
         group = muon if parameter in hidden else decayed if train.weight_decay and parameter.ndim > 1 else plain

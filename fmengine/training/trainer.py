@@ -327,7 +327,8 @@ class Learner:
             group["lr"] = learning_rate(self.config.train, step, group["peak"])
         _seed_torch(self.config, step, self.ranks)
         self._untrained.begin_step()
-        losses, unreadable, norm = [], [], None
+        losses, norm = [], None
+        unreadable: list[str] = []
 
         def read() -> Iterator[Batch]:
             for batch in islice(batches, self.layout.accumulation):

@@ -266,7 +266,7 @@ class _GradientSums:
         self._buckets = [one for pair in zip(self._flats, members, strict=True) for one in _buckets(*pair, size)]
         self._sums = [total for bucket in self._buckets for total in bucket.sums.values()]
         # All ranks must send in one order. A backward pass ends a bucket with the parameter that comes first.
-        places = {parameter: place for place, parameter in enumerate(in_order)}
+        places: dict[Tensor, int] = {parameter: place for place, parameter in enumerate(in_order)}
         self._buckets.sort(key=lambda bucket: min(places[parameter] for parameter in bucket.sums))
         self._homes = {parameter: home for home, bucket in enumerate(self._buckets) for parameter in bucket.sums}
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._take) for parameter in self._homes]
@@ -482,7 +482,7 @@ def _merged(ours: Settings, theirs: Settings) -> Settings:
 
 
 def _leaves(settings: Settings, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    leaves = {}
+    leaves: dict[tuple[str, ...], Any] = {}
     for key, value in settings.items():
         leaves |= _leaves(value, (*path, key)) if value and isinstance(value, dict) else {(*path, key): value}
     return leaves

@@ -20,7 +20,8 @@ CLIMBING = "train.batch_size=64", "train.checkpoint_every=5", "train.keep_checkp
 
 
 def test_a_run_whose_loss_climbs_says_so_and_stands_for_its_best_checkpoint(tmp_path, caplog):
-    rate = "train.steps=100", "train.warmup_steps=100", "train.learning_rate=5", "train.log_every=5"
+    rate = "train.steps=100", "train.warmup_steps=100", "train.learning_rate=1", "train.log_every=5"
+    rate += "train.optimizer=muon", "model.channels=64", "model.blocks=4"  # Adam would kill the units and settle
     config, folder = small(tmp_path / "run", *CLIMBING, *rate, network=MLP), RunFolder(tmp_path / "run")
     errors = jobs.outcomes(2, jobs.train_each, config) + jobs.outcomes(1, jobs.train_each, config)
     with caplog.at_level(logging.WARNING):

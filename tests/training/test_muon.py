@@ -9,11 +9,12 @@ import torch
 from jobs import MLP, small, stage
 
 from fmengine import FmengineError
-from fmengine.data import open_training_set, training_batches
+from fmengine.data import training_batches
 from fmengine.flow import Draws, build_objective
 from fmengine.models import network_of
 from fmengine.store import read_model
 from fmengine.training.optimizers import orthogonalise
+from fmengine.training.settle import settle
 
 MUON = "train.optimizer=muon", "train.muon_learning_rate=3e-3"
 
@@ -58,7 +59,7 @@ def test_updates_match_torchs_muon_and_adam_after_clipping(tmp_path, decay, layo
         ),
         jobs.adamw(set(network.parameters()) - set(hidden), decay),
     )
-    with training_batches(open_training_set(config.data), seed=0, batch_size=64) as batches:
+    with training_batches(settle(config).dataset, seed=0, batch_size=64) as batches:
         for batch in islice(batches, config.train.steps):
             network.zero_grad()
             objective(network, *next(Draws(config).training([batch]))).mean().backward()

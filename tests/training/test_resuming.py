@@ -10,8 +10,7 @@ import torch
 from jobs import MLP, small
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fmengine import FmengineError, load_config
-from fmengine.api import export
+from fmengine import FmengineError, export, load_config
 from fmengine.store import RunFolder, read_model
 from fmengine.training import train
 

@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from jobs import MLP, small, stage
 
-from fmengine.data import open_training_set, training_batches
+from fmengine.data import training_batches
 from fmengine.flow import Draws, build_objective
 from fmengine.models import network_of
 from fmengine.store import read_model
 from fmengine.training import Learner, train
 from fmengine.training.optimizers import ema_decay, learning_rate
+from fmengine.training.settle import settle
 
 STAGES = (1, 2, 3)
 # Its default leaves every parameter of so small a network whole on all ranks, which would test nothing.
@@ -41,7 +42,7 @@ def plain_loop(config):
     network, objective = network_of(config).initial().double(), build_objective(config.flow)
     adam = jobs.adamw(network.parameters(), config.train.weight_decay)
     ema = {name: torch.zeros_like(value) for name, value in network.state_dict().items()}
-    dataset = open_training_set(config.data)
+    dataset = settle(config).dataset
     with training_batches(dataset, seed=config.seed, batch_size=config.train.batch_size, flip=True) as batches:
         for step, batch in zip(range(config.train.steps), batches, strict=False):
 
