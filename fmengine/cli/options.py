@@ -36,7 +36,10 @@ Precision = Annotated[
     Option(help="The network's. auto is fp16 on a GPU where --tol allows, and otherwise fp32."),
 ]
 Kernels = Annotated[Literal["auto", "reference"], Option(help="reference runs without Triton.")]
-Guidance = Annotated[float, Option(help="Classifier-free guidance scale; 1 is none.")]
+Guidance = Annotated[float, Option(help="The weight of guidance, by --guide or else by the condition; 1 is none.")]
+Guide = Annotated[
+    str | None, Option(metavar="RUN", help="A worse model to guide by. The run's own folder is its early checkpoint.")
+]
 GuidanceInterval = Annotated[tuple[float, float], Option(help="The times between which guidance applies.")]
 Condition = Annotated[
     str | None, Option("--condition", "--images", help="The vectors or images to condition on, or to enlarge.")

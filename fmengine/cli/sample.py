@@ -26,6 +26,8 @@ def sample(
     originals: Annotated[
         str | None, Option(help="Super-resolution: shrink these, enlarge them, give PSNR and SSIM.")
     ] = None,
+    log_prob: Annotated[bool, Option("--log-prob", help="Add each sample's log p to the .npz.")] = False,
+    guide: options.Guide = None,
     guidance: options.Guidance = 1.0,
     guidance_interval: options.GuidanceInterval = (0.0, 1.0),
     precision: options.Precision = "auto",

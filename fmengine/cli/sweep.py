@@ -26,7 +26,10 @@ def sweep(
     ] = False,
     fit_n: Annotated[int, Option(min=1, help="Reference solutions to fit to.")] = 256,
     seed: options.Seed = 0,
-    guidance: options.Guidance = 1.0,
+    guide: options.Guide = None,
+    guidance: Annotated[
+        list[float] | None, Option(help="The weight of guidance. Repeat it to score each weight instead of solvers.")
+    ] = None,
     guidance_interval: options.GuidanceInterval = (0.0, 1.0),
     condition: options.Condition = None,
     precision: options.Precision = "auto",
@@ -38,8 +41,15 @@ def sweep(
     """Measure each solver's error and speed by evaluations."""
     report = fmengine.sweep(**options.with_network(locals()))
     for name, run in report["runs"].items():
-        options.say(_describe(name, run, error))
+        options.say(_describe_scan(name, run) if "scan" in run else _describe(name, run, error))
     options.say(f"Wrote {out / 'sweep.json'} and its pictures.")
+
+
+def _describe_scan(name: str, run: dict[str, Any]) -> str:
+    metric, best = run["metric"], run["best"]
+    lines = [f"  {one['setting']:<28}{one['guidance']:>10g}{one[metric]:>18.2f}" for one in run["scan"]]
+    verdict = f"  Best: --guidance {best['guidance']:g}, with {best['setting']}"
+    return "\n".join([f"{name}:", f"  {'setting':<28}{'guidance':>10}{metric:>18}", *lines, verdict])
 
 
 def _describe(name: str, run: dict[str, Any], target_mse: float) -> str:

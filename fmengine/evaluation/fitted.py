@@ -24,6 +24,8 @@ class _Fitted(BaseModel):
     """Their checksum. Version 1 stored only the step."""
     guidance: tuple[float, float, float] | None
     """Scale and interval."""
+    guide: str | None = None
+    """The checksum of the guide's weights."""
     nfe: int
     solver: dict[str, Any]
 
@@ -47,6 +49,7 @@ def fit_and_store(run: str | Path, sampler: Sampler, nfes: Sequence[int], count:
             )
         kept = [one for one in stored.solvers if not _is_for(one, sampler) or one.nfe not in nfes]
         purpose = {"step": field.step, "weights": field.checksum, "guidance": _guidance(sampler)}
+        purpose["guide"] = _guide(sampler)
         new = [_Fitted(**purpose, nfe=nfe, solver=fitter.fit(nfe)) for nfe in set(nfes)]
         with replacing(field.folder / SOLVERS_FILE) as draft:
             draft.write_text(_Stored(solvers=sorted(kept + new, key=lambda one: one.nfe)).model_dump_json())
@@ -64,7 +67,8 @@ def fitted_setting(sampler: Sampler, nfe: int | None, required: bool) -> Setting
     setting = next((one for one in fitted_settings(sampler) if one.options.nfe == nfe), None)
     if required and not setting:
         raise FmengineError(
-            "The model has no solver fitted to its weights at this --nfe and --guidance. Run `fmengine sweep --fit`."
+            "The model has no solver fitted to its weights at this --nfe, --guidance and --guide. "
+            "Run `fmengine sweep --fit`."
         )
     return setting
 
@@ -72,7 +76,13 @@ def fitted_setting(sampler: Sampler, nfe: int | None, required: bool) -> Setting
 def _is_for(fitted: _Fitted, sampler: Sampler) -> bool:
     field = sampler.field
     by_step = fitted.weights is None and field.config.begun_in_format == 1 and fitted.step == field.step
-    return (by_step or fitted.weights == field.checksum) and fitted.guidance == _guidance(sampler)
+    same_guidance = (fitted.guidance, fitted.guide) == (_guidance(sampler), _guide(sampler))
+    return sampler.takes_fitted_solvers and same_guidance and (by_step or fitted.weights == field.checksum)
+
+
+def _guide(sampler: Sampler) -> str | None:
+    request = sampler.request
+    return None if request.guide is None or request.guidance == 1 else request.guide.checksum
 
 
 def _guidance(sampler: Sampler) -> tuple[float, float, float] | None:

@@ -149,7 +149,7 @@ def measure_bpd(
     batch_size: int | None = None,
 ) -> BitsPerDim:
     """`dataset` is as `open_for_model` gives it."""
-    space, trace = field.space, _trace(field, trace, probes)
+    space, trace = field.space, choose_trace(field, trace, probes)
     bound, single, evaluations, failed = Mean(), Mean(), Mean(), []
     for indices, log_prob, nfe in _log_probs(field, dataset, count, k, trace, probes, tolerance, seed, batch_size):
         ok = log_prob.isfinite().all(1)
@@ -175,7 +175,7 @@ def measure_bpd(
     )
 
 
-def _trace(field: TrainedField, trace: Trace | None, probes: int) -> Trace:
+def choose_trace(field: TrainedField, trace: Trace | None, probes: int) -> Trace:
     if trace == "exact" and probes > 1:
         raise FmengineError("An exact trace takes no --probes.")
     return trace or ("exact" if field.space.dimensions <= _MOST_EXACT_DIMENSIONS and probes == 1 else "hutchinson")
@@ -203,7 +203,7 @@ def _log_probs(
     slots = batch_size or default_batch_size(field.config, device, backward=True)
     chunk_size = even_chunk_size(len(positions), math.ceil(_BATCHES_A_CHUNK * slots / k))
     options = {"atol": tolerance, "rtol": tolerance, "batch_size": min(slots, k * chunk_size)}
-    estimator = LikelihoodEstimator(field, _trace(field, trace, probes), probes, seed, **options)
+    estimator = LikelihoodEstimator(field, choose_trace(field, trace, probes), probes, seed, **options)
 
     def work(chunk: range, report: Report) -> _Scored:
         batch = read_all(dataset, positions[chunk.start : chunk.stop], device)

@@ -56,13 +56,14 @@ def _write_picture(chunks: Iterable[Drawn], file: Path, sampler: Sampler) -> Non
 
 def _write_npz(chunks: Iterable[Drawn], file: Path, sampler: Sampler) -> None:
     """The array's header needs the final count, so the values wait in a temporary file and not in memory."""
-    count, labels = 0, []
+    count, labels, densities = 0, [], []
     with tempfile.TemporaryFile(dir=file.parent) as spool, zipfile.ZipFile(file, "w") as archive:
         for chunk in chunks:
             values = sampler.field.space.as_saved(chunk.x)
             spool.write(values.tobytes())
             count += len(values)
             labels += [] if chunk.labels is None else chunk.labels.tolist()
+            densities += [] if chunk.log_prob is None else chunk.log_prob.tolist()
         header = {"descr": values.dtype.str, "fortran_order": False, "shape": (count, *values.shape[1:])}
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
@@ -70,6 +71,7 @@ def _write_npz(chunks: Iterable[Drawn], file: Path, sampler: Sampler) -> None:
             shutil.copyfileobj(spool, member)
         condition = sampler.field.condition
         beside = {"arr_1": np.array(labels, np.int64)} if labels else {}
+        beside |= {"log_prob": np.array(densities)} if densities else {}
         if any(name != str(label) for name, label in condition.classes.items()):
             beside["class_names"] = np.array([*map(condition.name, range(max(condition.turns(None)) + 1))])
         for key, array in beside.items():

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from fmengine.config.schema import MOST_BATCH, MOST_SAMPLES
 from fmengine.errors import FmengineError
+from fmengine.evaluation.densities import DensitySampler
 from fmengine.evaluation.fitted import fitted_setting
+from fmengine.evaluation.guides import open_guide
 from fmengine.evaluation.outputs import check_output, write_samples
 from fmengine.evaluation.runtime import Kernels, open_field, require_counts, require_some_solved
 from fmengine.evaluation.sampler import Drawn, Request, Sampler, Setting, read_all
@@ -38,6 +40,8 @@ class Sampled:
     seconds: float
     psnr: float | None
     ssim: float | None
+    log_prob: np.ndarray | None = None
+    """If asked for and not written: nats for each sample, in the data's own units."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self.x is None:
@@ -58,6 +62,8 @@ def sample(
     label: str | int | None = None,
     condition: Any = None,
     originals: Any = None,
+    log_prob: bool = False,
+    guide: str | Path | None = None,
     guidance: float = 1.0,
     guidance_interval: tuple[float, float] = (0.0, 1.0),
     precision: str = "auto",
@@ -73,10 +79,13 @@ def sample(
         raise FmengineError("A fitted solver has its own grid, so it takes no --shift and no --tol.")
     setting = Setting.choose(None if solver == "fitted" else solver, nfe, tol, shift)
     file = None if out is None else Path(out).expanduser()
+    if log_prob and (solver == "fitted" or (file and file.suffix.lower() != ".npz")):
+        raise FmengineError("--log-prob needs --out X.npz, and a solver other than a fitted one.")
     with joined() as ranks:
         field = open_field(run, precision, setting.tolerance, kernels, network)
-        request = Request(seed, label, guidance, guidance_interval, condition, originals)
-        sampler = Sampler(field, request, batch_size)
+        worse = open_guide(guide, field, guidance != 1, network)
+        request = Request(seed, label, guidance, guidance_interval, condition, originals, worse)
+        sampler = (DensitySampler if log_prob else Sampler)(field, request, batch_size)
         if solver == "fitted" or (solver is None and shift == 1):
             setting = fitted_setting(sampler, nfe, required=solver == "fitted") or setting
         usual = _DEFAULT_COUNT if field.space.shape[1:] else _DEFAULT_ROWS
@@ -84,11 +93,12 @@ def sample(
         if file:
             ranks.on_first_rank(lambda: check_output(file, field.space, count, overwrite))
         tally, began = _Tally(sampler), time.perf_counter()
-        chunks, x, labels = tally.counted(sampler.draw(setting, count)), None, None
+        chunks, x, labels, densities = tally.counted(sampler.draw(setting, count)), None, None, None
         if not file:
             kept = list(chunks)
             x = np.concatenate([field.space.as_saved(chunk.x) for chunk in kept])
             labels = np.concatenate([each.labels for each in kept if each.labels is not None] or [[]])
+            densities = np.concatenate([np.asarray(chunk.log_prob) for chunk in kept]) if log_prob else None
         elif ranks.is_first:
             write_samples(chunks, file, sampler)
         else:
@@ -104,6 +114,7 @@ def sample(
         seconds=time.perf_counter() - began,
         psnr=tally.psnr.value if tally.psnr.count else None,
         ssim=tally.ssim.value if tally.ssim.count else None,
+        log_prob=densities,
     )
 
 

@@ -13,8 +13,8 @@ from fmengine.data import Batch, Dataset, read_batches
 from fmengine.data.matching import open_in_space
 from fmengine.errors import FmengineError
 from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, Report, default_batch_size, device_of, spread
-from fmengine.flow import DerivedField, GuidedField
-from fmengine.ode import ADAPTIVE_SOLVERS, Integrator, Options
+from fmengine.flow import AutoguidedField, DerivedField, GuidedField
+from fmengine.ode import ADAPTIVE_SOLVERS, Integrator, Options, Solution
 from fmengine.store import TrainedField
 
 _BATCHES_A_CHUNK = 4  # so that an adaptive solver has samples waiting to refill its slots
@@ -68,6 +68,8 @@ class Request:
     """A source of vectors or images, which take turns."""
     originals: Any = None
     """For super-resolution, in place of `conditions`: a source of full-sized images to shrink."""
+    guide: TrainedField | None = None
+    """A worse model to guide away from, in place of this one without its condition."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,12 @@ class Drawn:
     labels: Tensor | None
     nfe: Tensor
     failed: list[int]
+    log_prob: Tensor | None = None
 
 
 class Sampler:
+    takes_fitted_solvers = True
+
     def __init__(self, field: TrainedField, request: Request, batch_size: int | None = None) -> None:
         self.field, self.request, self.config, self.device = field, request, field.config, device_of(field)
         self.batch_size = batch_size or default_batch_size(self.config, self.device)
@@ -132,7 +137,9 @@ class Sampler:
 
     def solve(self, integrator: Integrator, chunk: range, report: Report | None = None) -> Drawn:
         start = self.start(chunk)
-        solution = integrator(start.x0, start.cond, report)
+        return self.drawn(start, integrator(start.x0, start.cond, report))
+
+    def drawn(self, start: Start, solution: Solution) -> Drawn:
         ok, stored = solution.ok, self.field.space.decode(solution.x[solution.ok])
         labels = start.cond[ok].cpu() if start.cond is not None and len(self._turns) else None
         return Drawn(start.indices[ok].cpu(), stored.cpu(), labels, solution.nfe[ok].cpu(), start.indices[~ok].tolist())
@@ -171,8 +178,15 @@ def _guided(field: TrainedField, request: Request) -> TrainedField | DerivedFiel
         raise FmengineError("--guidance must be finite, and --guidance-interval two rising times from 0 to 1.")
     if request.guidance == 1:
         return field
+    if request.guide is not None:
+        return AutoguidedField(field, request.guide, request.guidance, request.guidance_interval)
     if not field.condition.droppable:
-        raise FmengineError("--guidance needs a model trained with model.num_classes or data.condition_path.")
+        raise FmengineError(
+            "--guidance needs a model trained with model.num_classes or data.condition_path, or else a --guide, "
+            "such as the run's own folder."
+        )
     if not field.config.train.label_dropout:
-        raise FmengineError("This model was trained with train.label_dropout=0, so it cannot be guided.")
+        raise FmengineError(
+            "This model was trained with train.label_dropout=0, so it cannot be guided without --guide."
+        )
     return GuidedField(field, field.condition, request.guidance, request.guidance_interval)

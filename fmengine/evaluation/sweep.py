@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fmengine.config.schema import MOST_BATCH, MOST_NFE, MOST_SAMPLES
 from fmengine.errors import FmengineError
-from fmengine.evaluation import plots
+from fmengine.evaluation import plots, scan
 from fmengine.evaluation.fitted import DEFAULT_NFE, MOST_FITTED_SAMPLES, fit_and_store, fitted_settings
+from fmengine.evaluation.guides import open_guide
 from fmengine.evaluation.runtime import (
     Kernels,
     Report,
@@ -94,7 +95,8 @@ def sweep(
     fit_n: int = 256,
     seed: int = 0,
     condition: Any = None,
-    guidance: float = 1.0,
+    guide: str | Path | None = None,
+    guidance: float | Sequence[float] | None = None,
     guidance_interval: tuple[float, float] = (0.0, 1.0),
     precision: str = "auto",
     kernels: Kernels = "auto",
@@ -102,15 +104,25 @@ def sweep(
     overwrite: bool = False,
     network: nn.Module | None = None,
 ) -> dict[str, Any]:
-    """What the command does, with its options. Gives the content of sweep.json; `out` also gets the pictures."""
+    """What the command does, with its options. Gives the content of sweep.json; `out` also gets the pictures.
+
+    With several weights as `guidance`, it scores each of them, and measures no solver's error.
+    """
     require_counts(MOST_SAMPLES, n=n, score_n=score_n)
     require_counts(MOST_FITTED_SAMPLES, fit_n=fit_n)
     require_counts(MOST_NFE, 2, reference_nfe=reference_nfe)
     require_counts(MOST_BATCH, batch_size=batch_size)
     runs, tolerances = _several(runs), _several(tol) or TOLERANCES
     names, nfes = _several(solver), _several(nfe)
-    chosen = settings(names or SOLVER_NAMES, nfes or NFES, tolerances, guidance != 1, strict=bool(names))
-    folder, results = out and Path(out).expanduser(), {}
+    weights = sorted(set(_several(guidance))) or [1.0]
+    if is_scan := len(weights) > 1:
+        if score_against is None or fit:
+            raise FmengineError(
+                "Several --guidance weights are compared by a score: give --score-against, and no --fit."
+            )
+        names, nfes = names or [*scan.SOLVER_NAMES], nfes or [*scan.NFES]
+    chosen = settings(names or SOLVER_NAMES, nfes or NFES, tolerances, weights != [1], strict=bool(names))
+    folder, results, scans = out and Path(out).expanduser(), {}, {}
     with joined() as ranks:
         if folder:
             ranks.on_first_rank(lambda: refuse_existing(folder, overwrite))
@@ -118,21 +130,34 @@ def sweep(
         modules = [network if len(runs) == 1 or read_model(run).config.model.kind == "own" else None for run in runs]
         for name, run, module in zip(run_names(runs), runs, modules, strict=True):
             field = open_field(run, precision, min(tolerances), kernels, module)
-            sampler = Sampler(field, Request(seed, None, guidance, guidance_interval, condition), batch_size)
+            worse = open_guide(guide, field, weights != [1], module)
+            request = Request(seed, None, weights[0], guidance_interval, condition, guide=worse)
+            sampler = Sampler(field, request, batch_size)
             scoring = None if score_against is None else Scoring.of_model(field, score_against, features)
+            if is_scan and scoring:
+                scans[name] = scan.scan_guidance(field, request, weights, chosen, scoring, score_n, batch_size)
+                report = {"n": score_n, "seed": seed, "precision": field.precision, "guidance": weights, "runs": scans}
+                if folder and ranks.is_first:
+                    _write_report(report, folder)
+                    scan.plot_scans(scans, folder / "sweep.png")
+                continue
             if fit:
                 fit_and_store(run, sampler, nfes or [DEFAULT_NFE], fit_n)
             every = [*chosen, *fitted_settings(sampler)]
             results[name] = measure(sampler, every, n, reference_nfe, scoring, score_n)
             report = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": field.precision}
-            report |= {"guidance": guidance, "device": str(ranks.device), "target_mse": error}
+            report |= {"guidance": weights[0], "device": str(ranks.device), "target_mse": error}
             report["runs"] = {name: result.to_json(error) for name, result in results.items()}
             if folder and ranks.is_first:
-                with replacing(folder / "sweep.json") as draft:
-                    draft.write_text(json.dumps(report, indent=1))
+                _write_report(report, folder)
                 plots.plot_sweeps(report["runs"], folder / "sweep.png")
                 plots.plot_run(name, sampler, results[name], folder)
     return report
+
+
+def _write_report(report: dict[str, Any], folder: Path) -> None:
+    with replacing(folder / "sweep.json") as draft:
+        draft.write_text(json.dumps(report, indent=1))
 
 
 def _several(value: Any) -> list[Any]:
@@ -241,7 +266,8 @@ class Reference:
         self._integrator = Integrator(_WithOdometer(sampler), "midpoint", nfe=nfe)
         field, request, one = sampler.field, sampler.request, sampler.start(range(1))
         # Weights do not tell of a user's code, which one velocity does.
-        velocity = field(one.x0, one.x0.new_full(one.indices.shape, 0.5), one.cond)
+        models, t = [field, *filter(None, [request.guide])], one.x0.new_full(one.indices.shape, 0.5)
+        velocity = torch.cat([model(one.x0, t, one.cond) for model in models])
         identity = digest(sampler.velocity.state_dict() | {"velocity": velocity}), field.config.model, field.config.flow
         self._key = identity, field.precision, field.kernels, request.guidance, request.guidance_interval, nfe
 

@@ -2,12 +2,13 @@
 
 from fmengine.flow.conditions import Classes, Condition, condition_of
 from fmengine.flow.couplings import Draw, Draws
-from fmengine.flow.fields import DerivedField, GuidedField, VelocityField
+from fmengine.flow.fields import AutoguidedField, DerivedField, GuidedField, VelocityField
 from fmengine.flow.objectives import Objective, build_objective
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
 from fmengine.flow.spaces import Pixels, Space, space_of
 
 __all__ = [
+    "AutoguidedField",
     "Classes",
     "Coefficients",
     "Condition",

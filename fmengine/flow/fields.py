@@ -66,6 +66,29 @@ class GuidedField(DerivedField):
     def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
         both = torch.cat([*cond, self.condition.dropped(*cond)])
         told, untold = self.field(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
-        inside = (t >= self.interval[0]) & (t <= self.interval[1])
-        scale = torch.where(inside, self.scale, 1.0).to(x.dtype)
-        return torch.lerp(untold, told, scale.view(-1, *[1] * (x.ndim - 1)))
+        return _extrapolated(untold, told, t, self.scale, self.interval)
+
+
+class AutoguidedField(DerivedField):
+    """Guidance by a worse model of the same data (Karras et al., arXiv 2406.02507), which needs no labels.
+
+    v = v_guide + scale·(v − v_guide) inside the interval, and v outside it. Both are given the same condition.
+    """
+
+    evaluations_per_call = 2
+
+    def __init__(
+        self, field: VelocityField, guide: VelocityField, scale: float, interval: tuple[float, float] = (0.0, 1.0)
+    ) -> None:
+        super().__init__(field)
+        self.guide, self.scale, self.interval = guide, scale, interval
+        self.capturable = field.capturable and guide.capturable
+
+    def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
+        worse = self.guide(x if self.capturable else x.clone(), t, *cond)  # a user's network may overwrite x
+        return _extrapolated(worse, self.field(x, t, *cond), t, self.scale, self.interval)
+
+
+def _extrapolated(worse: Tensor, better: Tensor, t: Tensor, scale: float, interval: tuple[float, float]) -> Tensor:
+    scales = torch.where((t >= interval[0]) & (t <= interval[1]), scale, 1.0).to(better.dtype)
+    return torch.lerp(worse, better, scales.view(-1, *[1] * (better.ndim - 1)))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 from fmengine import rng
 from fmengine.errors import FmengineError
 from fmengine.ode.field import Field, Flow, modules_of
+from fmengine.ode.gradients import explaining_backward
 from fmengine.ode.options import Options, Span, require_count
 from fmengine.ode.samples import OnProgress, Rows, Samples, Status
-from fmengine.ode.solve import Driver, fit_batch_size
+from fmengine.ode.solve import Driver, Solution, fit_batch_size
 from fmkernels.ode import row_dot
 
 Trace = Literal["hutchinson", "exact"]
@@ -22,6 +23,7 @@ Trace = Literal["hutchinson", "exact"]
 # The first is the paper's. It would leave an exact trace several thousandths of a nat off on a Gaussian mixture.
 _DEFAULT_TOLERANCE = {"hutchinson": 1e-5, "exact": 1e-6}
 _MOST_CAPTURED_BACKWARDS = 32  # a graph holds a copy of the network's launches for each, at every stage
+_UNCONTROLLED = (1e30, 0.0)  # a tolerance that never decides a step
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,15 @@ class Likelihood:
     nfe: Tensor  # int64 [N]. An evaluation is one forward pass with its backward passes
     status: Tensor  # int64 [N], values of `Status`
     noise: Tensor  # [N, ...]: where the flow takes x at the noise end
+    probe_error: Tensor | None = None  # [N]: the standard error of log_prob, where several probes show it
 
     @property
     def ok(self) -> Tensor:
         return self.status == Status.OK
 
 
-class LikelihoodEstimator(Driver):
-    """Evaluates log p again and again on the same buffers and CUDA graphs. See `Options` for the other keywords."""
+class _WithDivergence(Driver):
+    _towards_data: bool
 
     def __init__(
         self, field: Field, trace: Trace = "hutchinson", probes: int = 1, seed: int = 0, **options: Any
@@ -53,9 +56,19 @@ class LikelihoodEstimator(Driver):
                 "Set field.time_range, or call solve for a trajectory."
             )
         self._prior_std = float(getattr(field, "prior_std", 1.0))
-        span = Span.of(field).reversed()
+        span = Span.of(field) if self._towards_data else Span.of(field).reversed()
         flow = _FlowWithDivergence(field, span, 0 if trace == "exact" else probes, seed, settings.kernels)
         super().__init__(flow, settings)
+
+    def _rows(self, batch: Samples, seen: int) -> Rows:
+        in_order = torch.arange(seen, seen + len(batch.x), device=batch.x.device)
+        return super()._rows(batch, seen) | {"indices": in_order if batch.indices is None else batch.indices.long()}
+
+
+class LikelihoodEstimator(_WithDivergence):
+    """Evaluates log p again and again on the same buffers and CUDA graphs. See `Options` for the other keywords."""
+
+    _towards_data = False
 
     def __call__(
         self, x: Tensor, cond: Tensor | None = None, indices: Tensor | None = None, progress: OnProgress | None = None
@@ -67,11 +80,22 @@ class LikelihoodEstimator(Driver):
         for rows in self._integrate(batches, progress):
             noise = rows["x"]
             log_prob = _log_normal(noise, self._prior_std) + rows["log_volume"]
-            yield Likelihood(log_prob.to(noise.dtype), rows["nfe"], rows["status"], noise)
+            each = rows.get("probe_volumes")
+            error = None if each is None or not each.numel() else each.std(1) / math.sqrt(each.shape[1])
+            yield Likelihood(log_prob.to(noise.dtype), rows["nfe"], rows["status"], noise, error)
 
-    def _rows(self, batch: Samples, seen: int) -> Rows:
-        in_order = torch.arange(seen, seen + len(batch.x), device=batch.x.device)
-        return super()._rows(batch, seen) | {"indices": in_order if batch.indices is None else batch.indices.long()}
+
+class DensityIntegrator(_WithDivergence):
+    """Carries noise to samples, and gives each one's `log_prob` from the same solve. It takes the same keywords."""
+
+    _towards_data = True
+
+    def __call__(
+        self, x0: Tensor, cond: Tensor | None = None, progress: OnProgress | None = None, indices: Tensor | None = None
+    ) -> Solution:
+        rows = next(self._integrate([Samples(x0, cond, indices)], progress))
+        log_prob = _log_normal(x0.detach(), self._prior_std) - rows["log_volume"]
+        return Solution(rows["x"], rows["nfe"], rows["status"], log_prob=log_prob.to(x0.dtype))
 
 
 def log_likelihood(
@@ -94,16 +118,16 @@ def log_likelihood(
     The tolerances default to 1e-5, or 1e-6 with an exact trace.
     """
     estimator = LikelihoodEstimator(field, trace, probes, seed, atol=atol, rtol=rtol, **fit_batch_size(options, x))
-    return estimator(x, cond, indices, progress)
+    result = estimator(x, cond, indices, progress)
+    return replace(result, log_prob=explaining_backward(result.log_prob, field, x, cond))
 
 
 class _FlowWithDivergence(Flow):
     """d[x, log_volume]/dt = [v, div v] (App. C). With no probes the divergence is exact; else Hutchinson's."""
 
-    parts = ("x", "log_volume")
-
     def __init__(self, field: Field, span: Span, probes: int, seed: int, kernels: str) -> None:
         super().__init__(field, span)
+        self.parts = ("x", "log_volume", "probe_volumes") if probes > 1 else ("x", "log_volume")
         self._probes = probes
         self._seed = seed
         self._kernels = kernels
@@ -115,6 +139,8 @@ class _FlowWithDivergence(Flow):
         for probe in range(self._probes):
             keys = rng.keys(self._seed, "probe", probe, piece["indices"])
             rows[f"probe{probe}"] = rng.signs(keys, x.shape[1:]).to(x.dtype)
+        if self._probes > 1:
+            rows["probe_volumes"] = x.new_zeros(len(x), self._probes)
         return rows | {"log_volume": x.new_zeros(len(x))}
 
     @contextmanager
@@ -135,7 +161,8 @@ class _FlowWithDivergence(Flow):
 
         Probe noise dwarfs that, so Hutchinson's estimate is held to it in nats a dimension, as bpd is reported.
         """
-        return [(atol, rtol), (atol * width, rtol) if self._probes else (max(atol, rtol), 0.0)]
+        volume = (atol * width, rtol) if self._probes else (max(atol, rtol), 0.0)
+        return [(atol, rtol), volume, _UNCONTROLLED][: len(self.parts)]
 
     def capture_obstacle(self, rows: Rows) -> str | None:
         backwards = self._probes or rows["x"][0].numel()
@@ -146,6 +173,7 @@ class _FlowWithDivergence(Flow):
             # A field may overwrite its argument, which autograd allows of a copy only.
             velocity = self.velocity(x.requires_grad_().clone(), t, rows.get("cond"))
         divergence = x.new_zeros(len(x))
+        each = x.new_zeros(len(x), self._probes) if self._probes > 1 else None
         passes = self._probes or x[0].numel()
         for index in range(passes):
             direction = rows[f"probe{index}"] if self._probes else _unit_vectors(x, index)
@@ -154,8 +182,11 @@ class _FlowWithDivergence(Flow):
                 velocity = velocity.clone()  # the field may reuse its output
                 self._check_that_x_is_ignored(x.detach(), t, rows.get("cond"))
                 break
-            divergence.add_(row_dot(gradient.contiguous(), direction, self._kernels), alpha=1 / (self._probes or 1))
-        return velocity.detach(), divergence
+            term = row_dot(gradient.contiguous(), direction, self._kernels)
+            divergence.add_(term, alpha=1 / (self._probes or 1))
+            if each is not None:
+                each[:, index] = term
+        return (velocity.detach(), divergence) if each is None else (velocity.detach(), divergence, each)
 
     def _check_that_x_is_ignored(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
         """No gradient means zero divergence only if the field really is the same everywhere."""

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from fmengine.ode.dopri5 import Dopri5, SmallDopri5
 from fmengine.ode.external import Torchdiffeq
 from fmengine.ode.field import Field, Flow, evaluations_per_call
 from fmengine.ode.fixed import FittedSolver, FixedGrid, Schedule, build_schedule
+from fmengine.ode.gradients import explaining_backward
 from fmengine.ode.graphs import Graphs
 from fmengine.ode.options import Options, Span, require_count
 from fmengine.ode.samples import OnProgress, Rows, Samples, Status, per_sample
@@ -31,6 +32,7 @@ class Solution:
     status: Tensor  # int64 [N], values of `Status`
     trajectory: Tensor | None = None  # [T, N, ...], from x0 to x
     times: Tensor | None = None  # [T]
+    log_prob: Tensor | None = None  # [N] in nats, from a `DensityIntegrator`
 
     @property
     def ok(self) -> Tensor:
@@ -201,9 +203,12 @@ def solve(
     """Carry x0 [N, ...] along `field(x, t)`, or `field(x, t, cond)`, from noise to data. t is [N], in x0's dtype.
 
     `solver` is a name, or what `fit_solver` returned. An adaptive solver takes `atol` and `rtol`, and a fixed-step one
-    `nfe`. `Options` lists the other keywords. The result carries no gradient.
+    `nfe`. `Options` lists the other keywords. The result carries no gradient, and says how to get one if asked.
     """
-    return Integrator(field, solver, atol=atol, rtol=rtol, nfe=nfe, **fit_batch_size(options, x0))(x0, cond, progress)
+    integrator = Integrator(field, solver, atol=atol, rtol=rtol, nfe=nfe, **fit_batch_size(options, x0))
+    solution = integrator(x0, cond, progress)
+    x, frames = (y if y is None else explaining_backward(y, field, x0, cond) for y in (solution.x, solution.trajectory))
+    return solution if x is solution.x else replace(solution, x=x, trajectory=frames)  # type: ignore[arg-type]
 
 
 def _options_for(fitted: FittedSolver, field: Field, options: dict[str, Any]) -> dict[str, Any]:

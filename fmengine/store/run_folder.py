@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import shutil
 import uuid
@@ -33,8 +34,14 @@ log = logging.getLogger(__name__)
 MARKER = "run.json"
 _RUN_NAMES = (CONFIG, "metrics.jsonl", "checkpoints", "samples", "tensorboard", "loss.png", "solvers.json")
 _TREND = "trend.json"
+_EARLY_SHARE = 16  # the best guides are trained for a sixteenth as long (Karras et al., arXiv 2406.02507)
 
 Row = dict[str, Any]
+
+
+def early_step(steps: int) -> int | None:
+    """That of the checkpoint which a run of this length keeps as its guide. One step makes no model."""
+    return steps // _EARLY_SHARE if steps >= 2 * _EARLY_SHARE else None
 
 
 class LossTrend(BaseModel):
@@ -122,6 +129,16 @@ class RunFolder:
         log.warning("%s had diverged by step %d. Using its best checkpoint, at step %d.", self.path, newest.step, best)
         return Bundle.open(self.checkpoint(best), parts)
 
+    def early_checkpoint(self, step: int) -> Path:
+        """The best guide to the weights at `step`. One more than half as well trained is too like them."""
+        earlier = [one for one in self.checkpoint_steps() if 0 < one <= step / 2]
+        if not earlier:
+            raise FmengineError(
+                f"{self.path} has no checkpoint from before step {step // 2 + 1} to guide with. Train the same run "
+                "for a sixteenth of the steps into another folder, and give that as --guide."
+            )
+        return self.checkpoint(min(earlier, key=lambda one: abs(math.log(one * _EARLY_SHARE / step))))
+
     def trend(self, step: int) -> LossTrend:
         """Empty for a checkpoint that has no record of it."""
         try:
@@ -194,7 +211,7 @@ class RunFolder:
         return {step: unrecorded if level is None else level for step, level in healthy.items()}
 
     def _is_promised(self, step: int, config: Config) -> bool:
-        """A milestone, the end of a run since made longer, or one of more than today's config would keep.
+        """A milestone, the guide, the end of a run since made longer, or one of more than today's config would keep.
 
         Its own config counts too, so that a resume with other settings removes nothing that was to be kept.
         """
@@ -204,7 +221,8 @@ class RunFolder:
             then = Bundle.open(self.checkpoint(step), ()).config.train
         except DamagedError:
             return False
-        return step in (then.steps, *then.milestones) or then.keep_checkpoints > config.train.keep_checkpoints
+        promised = (then.steps, early_step(then.steps), *then.milestones)
+        return step in promised or then.keep_checkpoints > config.train.keep_checkpoints
 
     def _rename(self, step: int, prefix: str) -> Path:
         path = self.checkpoint(step)

@@ -23,7 +23,7 @@ from fmengine.models import Network, network_of
 from fmengine.precision import full_float32
 from fmengine.ranks import Ranks, joined
 from fmengine.store import Bundle, ResumeState, RunFolder, StoredModel, TrainedField, build_field
-from fmengine.store.run_folder import LossTrend, Row
+from fmengine.store.run_folder import LossTrend, Row, early_step
 from fmengine.training.checkpoints import Checkpointer, Parts, Untrained
 from fmengine.training.loggers import Logbook, Logger, StepResult, Terminal, Unlogged, check_loggers
 from fmengine.training.optimizers import Ema, Muon, ema_decay, learning_rate, optimizer_for, parameter_groups
@@ -264,7 +264,7 @@ class Trainer:
 
     def _checkpoint_is_due(self, step: int) -> bool:
         train = self.config.train
-        return step % train.checkpoint_every == 0 or step in (train.steps, *train.milestones)
+        return step % train.checkpoint_every == 0 or step in (train.steps, early_step(train.steps), *train.milestones)
 
     def _evaluation_is_due(self, step: int) -> bool:
         return step % self.config.eval.every == 0 or step == self.config.train.steps

@@ -34,7 +34,7 @@ def test_a_run_whose_loss_climbs_says_so_and_stands_for_its_best_checkpoint(tmp_
     losses = {row["step"]: row["loss"] for row in folder.rows()}
     assert losses[100] > 100 * losses[best]
     assert losses[best] < 1.2 * min(losses.values())
-    assert folder.checkpoint_steps() == [100, 95, best]
+    assert folder.checkpoint_steps() == sorted({100, 95, best, 100 // 16}, reverse=True)
     assert read_model(folder.checkpoint(100)).step == 100
 
 
