@@ -130,7 +130,7 @@ def test_files_with_dotted_keys_deep_nesting_or_yaml(tmp_path):
 def test_every_preset_is_smooth_in_time_and_only_the_papers_ignore_profiles(name):
     config = load_config(name)
     assert config.model.time_scale <= 10
-    assert (config.data.colour_profiles == "ignore") == bool(re.match(r"(cifar10|in\d+|sr64_256)(-fast)?$", name))
+    assert (config.data.colour_profiles == "ignore") == bool(re.match(r"(cifar10|in\d+|sr64_256)(-\w+)?$", name))
 
 
 def test_a_presets_warm_up_shrinks_with_a_run_that_would_end_inside_it():

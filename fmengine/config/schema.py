@@ -49,7 +49,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise PydanticCustomError("boolean", "this key is not a switch")
         return value
 
@@ -113,10 +113,10 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    kind: Literal["unet", "mlp", "own"] = "unet"
-    """ADM's U-Net, an MLP for points and tables, or a module of your own."""
+    kind: Literal["unet", "transformer", "mlp", "own"] = "unet"
+    """ADM's U-Net, a transformer on patches or columns, an MLP for points and tables, or a module of your own."""
     channels: Width = 128
-    """Width of the U-Net's first level, or of the MLP."""
+    """Width of the U-Net's first level, of the transformer or of the MLP."""
     multipliers: Annotated[tuple[Annotated[int, Field(ge=1, le=256)], ...], Field(min_length=1, max_length=14)] = (
         1,
         2,
@@ -125,13 +125,19 @@ class ModelConfig(Section):
     )
     """Width of each level, in units of `channels`."""
     blocks: Annotated[int, Field(ge=1, le=1000)] = 2
-    """Residual blocks a level, or the MLP's hidden layers."""
+    """Residual blocks a level, the transformer's blocks, or the MLP's hidden layers."""
     attention_sizes: tuple[Side, ...] = (16,)
     """Feature maps that get attention, by their shorter side in pixels. The middle block always has it."""
     head_channels: Annotated[int, Field(ge=8, le=128)] = 64
     """Channels of one attention head."""
     groups: Width = 32
     """Groups of each GroupNorm."""
+    patch_size: Annotated[int, Field(ge=1, le=256)] = 4
+    """The side of the square of pixels that makes one of the transformer's tokens."""
+    bottleneck: Width | None = None
+    """Squeeze each patch to this many numbers on its way into the transformer."""
+    class_tokens: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Tokens that carry the time and the class or vector, and join after a third of the transformer's blocks."""
     time_scale: PositiveFloat = 10.0
     """t is multiplied by this before its sinusoid. Large values make sampling dearer."""
     dropout: Fraction = 0.0
@@ -143,6 +149,9 @@ class ModelConfig(Section):
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
 
+    def takes(self, sample_shape: tuple[int, ...]) -> bool:
+        return self.kind != ("mlp" if sample_shape[1:] else "unet")
+
     def level_sides(self, sides: tuple[int, int]) -> list[int]:
         """The shorter side at each of the U-Net's levels. An image is padded until it halves often enough."""
         last = len(self.multipliers) - 1
@@ -152,6 +161,8 @@ class ModelConfig(Section):
 class FlowConfig(Section):
     method: Method = "fm-ot"
     """The path, what the network predicts and the loss weight."""
+    prediction: Literal["velocity", "data"] = "velocity"
+    """What the network gives where the method regresses on the velocity. Large patches need `data`."""
     sigma_min: Fraction = 1e-4
     """Noise left at the data end of the OT path."""
     ve_sigma_range: tuple[PositiveFloat, PositiveFloat] = (0.01, 50.0)
@@ -175,6 +186,8 @@ class FlowConfig(Section):
     def _check(self) -> Self:
         if any((formula is not None) != (self.method == "fm-custom") for formula in (self.mu, self.sigma)):
             raise ValueError("flow.mu, flow.sigma and flow.method=fm-custom go together; set all three or none")
+        if self.prediction == "data" and self.method not in ("fm-ot", "fm-diffusion", "fm-custom"):
+            raise ValueError(f"flow.method={self.method} has a prediction of its own; set flow.prediction=velocity")
         if self.ve_sigma_range[0] >= self.ve_sigma_range[1]:
             raise ValueError("flow.ve_sigma_range must be [smallest, largest]")
         return self
@@ -262,6 +275,8 @@ class Config(Section):
     """`auto` is bf16 on a GPU and fp32 on a CPU."""
     kernels: Literal["auto", "triton", "reference"] = "auto"
     """`auto` is Triton on a GPU and the PyTorch reference on a CPU."""
+    compile: bool | None = None
+    """Run the transformer's blocks under torch.compile. By default a GPU does, unless `kernels` is `reference`."""
     deterministic: bool = False
     """Bit-for-bit repeatable on a GPU too, at some cost in speed."""
     data: DataConfig = DataConfig()
@@ -303,12 +318,16 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_deepspeed(self.deepspeed)
-        if self.model.kind != "own" and (self.model.kind == "mlp") != (len(self.sample_shape) == 1):
-            raise ValueError("model.kind=mlp goes with data.kind=table or checkerboard, and they with it")
+        if not self.model.takes(self.sample_shape):
+            raise ValueError(
+                "model.kind=mlp goes with data.kind=table or checkerboard, and model.kind=unet with images"
+            )
         if self.data.kind == "images" and self.data.channels not in (1, 3):
             raise ValueError("data.channels must be 1 or 3 for 8-bit images; data.kind=fields takes any number")
         if self.model.kind == "unet":
             _check_unet(self.model, self.data.sides)
+        if self.model.kind == "transformer":
+            _check_transformer(self)
         _check_condition(self.model, self.data)
         return self
 
@@ -359,6 +378,15 @@ def _check_unet(model: ModelConfig, sides: tuple[int, int]) -> None:
             raise ValueError(f"model.attention_sizes has {size}, but at this data.image_size the levels are {levels}")
         if widths[size] % model.head_channels:
             raise ValueError(f"model.head_channels must divide {widths[size]}, the width at {size} px")
+
+
+def _check_transformer(config: Config) -> None:
+    if config.model.head_channels % 4 or config.model.channels % config.model.head_channels:
+        raise ValueError(
+            f"model.head_channels must be a multiple of 4 that divides model.channels ({config.model.channels})"
+        )
+    if config.precision == "fp8":
+        raise ValueError("precision=fp8 is for the U-Net's convolutions, and a transformer has none; choose bf16")
 
 
 def _check_condition(model: ModelConfig, data: DataConfig) -> None:

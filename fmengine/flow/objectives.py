@@ -15,6 +15,9 @@ from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath,
 Predictor = Callable[..., Tensor]
 Prediction = Literal["velocity", "noise", "score", "data"]
 
+NOISE_FLOOR = 0.05
+"""The noise, as a share of the data's size, below which a prediction of the data counts for less and less."""
+
 
 def target(prediction: Prediction, c: Coefficients, x0: Tensor, x1: Tensor) -> Tensor:
     """The regression target, given both ends. For the velocity this is Eq. 15 at x_t."""
@@ -42,6 +45,20 @@ def to_velocity(prediction: Prediction, c: Coefficients, x: Tensor, output: Tens
     return rate * x + (on_noise if prediction == "noise" else -c.sigma * on_noise) * output
 
 
+def velocity_from_data(c: Coefficients, x: Tensor, output: Tensor) -> Tensor:
+    """The field of a network that predicts the data, finite up to σ = 0.
+
+    The noise that `output` implies is (x − α·output)/σ, so near the data its errors would grow without bound. Below
+    the floor that estimate is scaled by (σ/floor)², which is how the true one falls for data with a smooth density,
+    and the data's estimate moves towards x/α to match. The loss is on the true velocity, so its optimum is the exact
+    field at every t. Above the floor, the best output is the posterior mean of the data.
+    """
+    spread = torch.maximum(c.sigma, NOISE_FLOOR * c.alpha)
+    to_data = (1 - (c.sigma / spread).square()) / c.alpha.clamp(min=torch.finfo(x.dtype).tiny)
+    rate = c.d_alpha * to_data + c.d_sigma * c.sigma / spread.square()
+    return torch.addcmul(rate * x, c.d_alpha - c.alpha * rate, output)
+
+
 @dataclass(frozen=True)
 class Objective:
     path: Path
@@ -49,6 +66,8 @@ class Objective:
     weight: Callable[[Coefficients], Tensor] | None = None
     logit_normal: tuple[float, float] | None = None
     """Mean and standard deviation of logit(t); None draws t uniformly."""
+    through_data: bool = False
+    """Whether the network gives the data, from which the predicted velocity follows."""
 
     def __call__(self, network: Predictor, x0: Tensor, x1: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         """Eq. 14 for each sample, as a mean over its elements."""
@@ -58,7 +77,7 @@ class Objective:
         return error if self.weight is None else error * self.weight(c).flatten()
 
     def velocity(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
-        if self.prediction == "velocity" and self.path.prior_std == 1:
+        if self.prediction == "velocity" and self.path.prior_std == 1 and not self.through_data:
             return _call(network, x, t, cond)  # saves a dozen tiny launches an evaluation
         c = self._coefficients(t, x)
         return to_velocity(self.prediction, c, x, self._predict(network, x, t, cond, c))
@@ -79,9 +98,9 @@ class Objective:
         return Coefficients(*exact.to(like.dtype).view(4, -1, *[1] * (like.ndim - 1)))
 
     def _predict(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None, c: Coefficients) -> Tensor:
-        if self.path.prior_std != 1:
-            x = x / torch.hypot(c.alpha, c.sigma)  # an exploding path still shows the network unit-sized inputs
-        return _call(network, x, t, cond)
+        # An exploding path still shows the network unit-sized inputs.
+        output = _call(network, x if self.path.prior_std == 1 else x / torch.hypot(c.alpha, c.sigma), t, cond)
+        return velocity_from_data(c, x, output) if self.through_data else output
 
 
 def _call(network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None) -> Tensor:
@@ -91,7 +110,7 @@ def _call(network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None) -> Tens
 
 def build_objective(config: FlowConfig) -> Objective:
     time = (config.logit_mean, config.logit_std) if config.time_distribution == "logit-normal" else None
-    return replace(_method(config), logit_normal=time)
+    return replace(_method(config), logit_normal=time, through_data=config.prediction == "data")
 
 
 def _method(config: FlowConfig) -> Objective:

@@ -7,6 +7,7 @@ from fmengine.config import Config
 from fmengine.flow import condition_of
 from fmengine.models.layers import Kernels
 from fmengine.models.mlp import MLP
+from fmengine.models.transformer import Transformer
 from fmengine.models.unet import UNet
 
 
@@ -14,6 +15,8 @@ def build_network(config: Config) -> nn.Module:
     """A float32 network on the default device, with initial weights drawn from torch's generator."""
     if config.model.kind == "mlp":
         return MLP(config.model, config.sample_shape[0], condition_of(config))
+    if config.model.kind == "transformer":
+        return Transformer(config.model, config.sample_shape, condition_of(config), config.kernels, config.compile)
     kernels = Kernels(backend=config.kernels, fp8=config.precision == "fp8")
     return UNet(config.model, config.sample_shape, condition_of(config), kernels)
 

@@ -13,8 +13,11 @@ from fmengine.store import StoredModel
 # What gives weights their meaning. How t is drawn, the coupling and dropout only say how to train them.
 NETWORK_KEYS = (
     *(f"model.{name}" for name in ("kind", "channels", "multipliers", "blocks", "attention_sizes", "head_channels")),
-    *(f"model.{name}" for name in ("groups", "time_scale", "low_resolution_size")),
-    *(f"flow.{name}" for name in ("method", "sigma_min", "ve_sigma_range", "mu", "sigma")),
+    *(
+        f"model.{name}"
+        for name in ("groups", "patch_size", "bottleneck", "class_tokens", "time_scale", "low_resolution_size")
+    ),
+    *(f"flow.{name}" for name in ("method", "prediction", "sigma_min", "ve_sigma_range", "mu", "sigma")),
     "data.channels",
 )
 

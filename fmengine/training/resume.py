@@ -13,6 +13,7 @@ FREE_KEYS = (
     "output_dir",
     "precision",
     "kernels",
+    "compile",
     "deterministic",
     "data.path",  # the data may move; its fingerprint is compared instead
     "data.held_out_path",

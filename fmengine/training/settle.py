@@ -18,10 +18,13 @@ from fmengine.store import Bundle, read_model
 from fmengine.training.fine_tuning import starting_weights, with_network_of
 from fmengine.training.resume import MEASURED_KEYS, refuse_changes, refuse_other_data, with_settings_of
 
-_UNET_KEYS = ("model.multipliers", "model.attention_sizes", "model.head_channels", "model.groups")
+_UNET_KEYS = ("model.multipliers", "model.attention_sizes", "model.groups")
+_TRANSFORMER_KEYS = ("model.patch_size", "model.bottleneck", "model.class_tokens", "compile")
 _OUR_KEYS = ("model.channels", "model.blocks", "model.time_scale", "model.dropout", "model.activation_checkpointing")
 _USED_ONLY_WITH: dict[str, tuple[tuple[str, ...], Callable[[Config], object]]] = {
     "a U-Net": (_UNET_KEYS, lambda config: config.model.kind == "unet"),
+    "a transformer": (_TRANSFORMER_KEYS, lambda config: config.model.kind == "transformer"),
+    "attention": (("model.head_channels",), lambda config: config.model.kind in ("unet", "transformer")),
     "fmengine's networks": (_OUR_KEYS, lambda config: config.model.kind != "own"),
     "images": (("data.image_size", "data.flip"), lambda config: config.sample_shape[1:]),
     "data of your own": (("data.path", "data.held_out_path"), lambda config: config.data.kind != "checkerboard"),
@@ -115,7 +118,7 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
     (channels, *sides), kind = dataset.sample_shape, kind_of(dataset)
     if "kind" not in suggested and (kind == "table") != (data.kind == "table"):
         raise FmengineError(f"data.kind is {data.kind}, but the data is of kind {kind}.")
-    if config.model.kind != "own" and (config.model.kind == "mlp") == bool(sides):
+    if not config.model.takes(dataset.sample_shape):
         raise FmengineError(
             f"The data's samples have shape {list(dataset.sample_shape)}, which model.kind={config.model.kind} does "
             "not take. Leave out --config, and a network is chosen for them."
