@@ -54,7 +54,7 @@ class Checks:
         t = self._span.start + self._span.length * torch.linspace(0.4, 0.7, len(x), device=x.device, dtype=x.dtype)
         result = result.clone()  # the field may reuse its output
         if doubts & (_RANDOM | _MIXED):
-            _test_independence(velocity, kept, t, cond, x.requires_grad)
+            _test_independence(velocity, kept, t, cond, x.requires_grad, bool(doubts & _RANDOM))
         if doubts & _HIDDEN and result.requires_grad:  # the likelihood itself deals with no gradient at all
             few = kept[:_TESTED_SAMPLES], t[:_TESTED_SAMPLES], None if cond is None else cond[:_TESTED_SAMPLES]
             # A short line crosses few kinks, and so shows a smaller fault, but 16 bits cannot resolve it.
@@ -140,7 +140,9 @@ def _generator_states(device: torch.device) -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
-def _test_independence(velocity: Velocity, x: Tensor, t: Tensor, cond: Tensor | None, differentiated: bool) -> None:
+def _test_independence(
+    velocity: Velocity, x: Tensor, t: Tensor, cond: Tensor | None, differentiated: bool, draws: bool
+) -> None:
     """The batch keeps its shape throughout, so that an honest field rounds alike each time."""
 
     def evaluate(x: Tensor, t: Tensor) -> Tensor:
@@ -148,6 +150,8 @@ def _test_independence(velocity: Velocity, x: Tensor, t: Tensor, cond: Tensor | 
 
     first = evaluate(x, t)
     if not _alike(first, evaluate(x, t), 1e-5):
+        if not draws:
+            return  # a GPU's atomic sums come in any order, and leave nothing to compare
         raise FmengineError(
             f"The field is random: two calls on the same input differ, as under dropout in training mode. {_CURE}"
         )

@@ -85,7 +85,9 @@ def compare_with_reference(backend: str, device: torch.device, dtype: torch.dtyp
         states, weights = (tensor.to(device, dtype) for tensor in drawn)
         for name, op in _USES.items():
             try:
-                ours, expected = (op(states[:3], weights, *states[3:], each) for each in (backend, "reference"))
+                ours, expected = (
+                    op(states[:3], weights, states[3], states[4], each) for each in (backend, "reference")
+                )
                 gap = ((ours - expected).abs().max() / expected.abs().max()).item()
             except Exception as failure:  # Triton's compiler and CUDA raise many kinds
                 return f"The kernel {name} failed ({failure})"
