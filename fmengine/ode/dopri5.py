@@ -341,7 +341,8 @@ class SmallDopri5(Dopri5):
         return plain and small and x.is_cpu and graphs.eager_reason is not None
 
     def _allocate(self, x: Tensor) -> None:
-        self._shape, self._width = x.shape[1:], math.prod(x.shape[1:])
+        self._shape = (-1, *x.shape[1:])
+        self._width = math.prod(self._shape[1:])
         self._arrays = {name: self._rows[name].numpy() for name in ("x", "x slope")}
         self._columns = from_numpy(_COLUMNS.astype(self._arrays["x"].dtype))
 
@@ -353,7 +354,7 @@ class SmallDopri5(Dopri5):
         slope[:] = self._flow.velocity(from_numpy(x.copy()), from_numpy(t), cond).numpy(force=True)
 
         scale, root_width = abs(x) * rtol + atol, math.sqrt(self._width)
-        magnitude, speed = self._norms(x / scale) / root_width, self._norms(slope / scale) / root_width
+        magnitude, speed = self._norms(np.array([x, slope]) / scale).reshape(2, -1) / root_width
         trial = np.where(np.minimum(magnitude, speed) < 1e-5, 1e-6, 0.01 * magnitude / speed)
         trial = np.minimum(np.fmax(trial, 0), abs(span.length))
         t = np.minimum(np.maximum(span.start + direction * trial.astype(np.float64), low), high).astype(x.dtype)
@@ -399,7 +400,7 @@ class SmallDopri5(Dopri5):
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
         """Each sample's value for each of its elements: a broadcast along a short row cannot be vectorised."""
-        return values.repeat(self._width).reshape(-1, *self._shape)
+        return values.repeat(self._width).reshape(self._shape)
 
     def _norms(self, values: np.ndarray) -> np.ndarray:
         return torch.linalg.vector_norm(from_numpy(values.reshape(-1, self._width)), dim=1).numpy()

@@ -120,7 +120,8 @@ class Graphs:
 
     def _drop_graphs(self) -> None:
         self._graphs: dict[Hashable, Work] = {}
-        self._recorder = recorder_for(self._device)  # a new pool: torch cannot reuse one whose graphs are all gone
+        # A new pool: torch cannot reuse one whose graphs are all gone.
+        self._recorder = None if self._obstacle else recorder_for(self._device)
 
     def _reset(self) -> None:
         self._drop_graphs()
@@ -130,7 +131,7 @@ class Graphs:
         # watched in its first run, and so compiles in its second.
         self._runs_before_audit = 1 if is_capturable(self._field) else 2
         self.eager_reason: str | None = None
-        if self._obstacle or self._recorder is None:
+        if self._recorder is None:
             self._give_up(self._obstacle or f"the samples are on {self._device}")
 
     @property

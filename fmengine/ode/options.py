@@ -1,5 +1,6 @@
 """What is asked of a solve: the method, found by its name, the settings and the span of time. All are checked first."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -195,13 +196,7 @@ class Span:
     def bounds(self, dtype: torch.dtype) -> tuple[float, float]:
         """The least and greatest numbers of `dtype` in the span: rounding to nearest could step outside it."""
         low, high = sorted((self.start, self.end))
-        if dtype == torch.float64:
-            return low, high
-        first, last = np.float32(low), np.float32(high)
-        return (
-            float(first if float(first) >= low else np.nextafter(first, last)),
-            float(last if float(last) <= high else np.nextafter(last, first)),
-        )
+        return (low, high) if dtype == torch.float64 else _float32_within(low, high)
 
     def grid(self, steps: int, shift: float = 1.0, cosine: float = 0.0) -> np.ndarray:
         """`steps` + 1 times. A shift above 1 crowds them towards the noise, whichever way the solve runs.
@@ -214,6 +209,15 @@ class Span:
         times = self.start + self.length * shares / (shares + shift * (1 - shares))
         times[-1] = self.end
         return times
+
+
+@functools.lru_cache(maxsize=64)
+def _float32_within(low: float, high: float) -> tuple[float, float]:
+    first, last = np.float32(low), np.float32(high)
+    return (
+        float(first if float(first) >= low else np.nextafter(first, last)),
+        float(last if float(last) <= high else np.nextafter(last, first)),
+    )
 
 
 def _ends(time_range: tuple[float, float]) -> tuple[float, float]:
