@@ -355,7 +355,7 @@ def _shard_labels(root: Path, names: list[Any], numbers: list[Any], texts: list[
     for candidates in (texts, [None if folder.endswith(TARS) else folder for folder in folders]):
         pairs = set(zip(labels.numbers.tolist(), compress(candidates, kept), strict=True))
         if len(pairs) == len(present) == len({name for _, name in pairs if name}):
-            return kept, named(places, [name for _, name in sorted(pairs)])
+            return kept, named(places, [str(name) for _, name in sorted(pairs)])
     for file in (folder / name for folder in (root, root.parent) for name in _CLASS_LISTS):
         if file.is_file() and len(lines := file.read_text("utf-8-sig", "surrogateescape").splitlines()) > present[-1]:
             return kept, named(labels.numbers, distinct([line.strip() for line in lines if line.strip()]))

@@ -8,6 +8,7 @@ stored numbers come from tifffile and imagecodecs.
 import contextlib
 import errno
 import io
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL.ImageFile import ImageFile as PillowFile
 
 from fmengine.data.arrays import axis_order, channels_last
 from fmengine.data.dataset import PIXELS
@@ -34,7 +36,11 @@ _WHITE_IS_ZERO, _GREY, _RGB = 0, 1, 2  # TIFF's photometric interpretations
 _DEEP_PNG_CHANNELS = {"I;16B": 1, "LA;16B": 2, "RGB;16B": 3, "RGBA;16B": 4}
 _16_BITS = np.dtype(np.uint16)
 _16_BIT_JPEG_2000 = re.compile(rb"\xff\x4f\xff\x51.{38}\x0f", re.DOTALL)  # the SIZ segment, up to the first depth
-_SRGB_WITHIN_LEVELS = 2  # the many published sRGB profiles differ by their rounding
+_SRGB_WITHIN_LEVELS = 2  # the many published sRGB profiles differ by their rounding,
+_CALLED_SRGB_WITHIN_LEVELS = 16  # and some that bear its name, such as Apple's, put a gamma of 2.2 for its curve
+
+# libpng remarks on every interlaced file, which it then reads correctly.
+logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace handling" not in record.getMessage())
 
 
 class Unreadable(Exception):
@@ -174,7 +180,7 @@ def _shown(image: Image.Image) -> Decoded:
     return Decoded(_upright(pixels, orientation(image)), None if image.mode == "CMYK" else profile_of(image))
 
 
-def _open_with_pillow(file: IO[bytes]) -> Image.Image:
+def _open_with_pillow(file: IO[bytes]) -> PillowFile:
     try:
         image = Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
@@ -196,7 +202,7 @@ def orientation(image: Image.Image) -> int:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:
         return 1
-    return value if value in range(1, 9) else 1
+    return int(value) if value and value in range(1, 9) else 1
 
 
 def _upright(values: np.ndarray, turn: int) -> np.ndarray:
@@ -262,7 +268,7 @@ def tiff_frames(file: IO[bytes], name: str, axes: str | None) -> list[Frame]:
         pages = np.array([(page.index, page.offset) for page in tiff.pages if not _is_extra(page.aspage())])
         is_described = tiff.is_shaped or tiff.is_imagej or tiff.is_ome
         if len(pages) > 1 or is_described:
-            tiff.filehandle.seek(tiff.pages.next_page_offset)
+            tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
             if any(tiff.filehandle.read(tiff.tiff.offsetsize) or b"cut"):
                 raise Unreadable("it is cut short, or its list of pages is damaged")
             if is_described and tiff.series[0].is_truncated:
@@ -359,14 +365,14 @@ def _adobe_rgb() -> bytes:
 def to_srgb(profile: bytes | None, channels: int) -> Callable[[np.ndarray], np.ndarray] | None:
     """What converts uint8 or uint16 HWC images that have this profile and so many channels.
 
-    None if the profile acts as sRGB does, whatever it is called, or if it is damaged or for other channels, when a
-    viewer ignores it too.
+    None if the profile acts as sRGB does, or if it is damaged or for other channels, when a viewer ignores it too.
     """
     if not profile or channels not in (1, 3):
         return None
     screen = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), screen, "L" if channels == 1 else "RGB", "RGB")
+        is_called_srgb = "sRGB" in ImageCms.getProfileDescription(io.BytesIO(profile))
     except ImageCms.PyCMSError:
         return None
 
@@ -385,4 +391,5 @@ def to_srgb(profile: bytes | None, channels: int) -> Callable[[np.ndarray], np.n
 
     levels = np.arange(0, 256, 1 if channels == 1 else 15, dtype=np.uint8)
     chart = np.stack(np.meshgrid(*[levels] * channels), -1).reshape(1, -1, channels)
-    return None if np.abs(convert(chart).astype(int) - chart).max() <= _SRGB_WITHIN_LEVELS else convert
+    change = np.abs(convert(chart).astype(int) - chart).max()
+    return None if change <= (_CALLED_SRGB_WITHIN_LEVELS if is_called_srgb else _SRGB_WITHIN_LEVELS) else convert

@@ -313,7 +313,7 @@ def _listed(tree: Tree, prefix: str, text: bytes, names: Names) -> tuple[Names, 
 def keep_labelled(names: Names, values: Sequence[object], source: object) -> tuple[np.ndarray, Labels]:
     """Which images to keep, and their labels. A few that have none are bad files; more make the set unlabelled."""
     has_label = np.array([value is not None for value in values])
-    missing = np.flatnonzero(~has_label)
+    missing = np.flatnonzero(~has_label).tolist()
     if 2 * len(missing) > len(names) or not are_few(len(missing), len(names)):
         why = f"{len(missing):,} images, such as {names[missing[0]]!r}, have no label in {source}"
         return np.ones(len(names), bool), Labels(why_none=printable(why))

@@ -230,7 +230,7 @@ def _header(manifest: Contents) -> bytes:
 
 def _save_rows(file: IO[bytes], dataset: Dataset, out: Path, manifest: Contents) -> None:
     _sync(file)
-    manifest.skipped = dict(sorted(dataset.skipped.copy().items()))
+    manifest.skipped = dict(sorted(dict(dataset.skipped).items()))
     _save_progress(out, manifest)
 
 

@@ -128,7 +128,8 @@ def _open_object(source: Any, request: Request) -> Dataset:
     if isinstance(source, Tensor | np.ndarray):
         return ArrayDataset([Shard(None, StoredArray.of(as_array(source)))], request)
     if isinstance(source, tuple) and len(source) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in source):
-        return ArrayDataset([Shard(None, *(StoredArray.of(as_array(part)) for part in source))], request)
+        samples, labels = (StoredArray.of(as_array(part)) for part in source)
+        return ArrayDataset([Shard(None, samples, labels)], request)
     if hasattr(source, "to_numpy"):  # a data frame, whose [] picks columns
         return _open_object(source.to_numpy(), request)
     if hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, dict | bytes):

@@ -17,12 +17,13 @@ TO_XYZ = {
     "P3": [[0.5151, 0.2920, 0.1571], [0.2412, 0.6922, 0.0666], [-0.0011, 0.0419, 0.7841]],
     "Adobe": [[0.6097, 0.2053, 0.1492], [0.3111, 0.6257, 0.0632], [0.0195, 0.0609, 0.7446]],
 }
+TO_XYZ["Apple"] = TO_XYZ["sRGB"]
 LEVELS = np.linspace(0, 1, 1024)
 SRGB_CURVE = np.where(LEVELS <= 0.04045, LEVELS / 12.92, ((LEVELS + 0.055) / 1.055) ** 2.4)
-CURVES = {"sRGB": SRGB_CURVE, "P3": SRGB_CURVE, "Adobe": LEVELS**2.2, "grey": LEVELS**1.8}
+CURVES = {"sRGB": SRGB_CURVE, "P3": SRGB_CURVE, "Adobe": LEVELS**2.2, "Apple": LEVELS**2.2, "grey": LEVELS**1.8}
 
 
-def profile(space):
+def profile(space, name=b""):
     def xyz(values):
         return b"XYZ \0\0\0\0" + struct.pack(">3i", *(round(65536 * value) for value in values))
 
@@ -31,6 +32,7 @@ def profile(space):
     tags = {b"wtpt": white} | ({b"kTRC": curve} if space == "grey" else {})
     for letter, primary in zip((b"r", b"g", b"b"), np.transpose(TO_XYZ.get(space, [])), strict=False):
         tags |= {letter + b"XYZ": xyz(primary), letter + b"TRC": curve}
+    tags[b"desc"] = b"desc\0\0\0\0" + struct.pack(">I", 32) + name.ljust(112, b"\0")
     table, body = struct.pack(">I", len(tags)), b""
     for name, data in tags.items():
         table, body = table + name + struct.pack(">2I", 132 + 12 * len(tags) + len(body), len(data)), body + data
@@ -66,9 +68,13 @@ def test_every_format_and_route_gives_srgb(tmp_path, monkeypatch, device, instal
 
 @needs_dali
 def test_tagged_jpegs_stay_with_dali_and_srgb_ones_keep_their_pixels(tmp_path, monkeypatch):
-    harmless = [None, SRGB, profile("sRGB"), b"damaged", profile("grey")]
+    harmless = [None, SRGB, profile("sRGB"), profile("Apple", b"sRGB Profile"), b"damaged", profile("grey")]
     write(
-        tmp_path, {f"{i}.jpg": encoded(picture(), icc_profile=icc) for i, icc in enumerate([*harmless, profile("P3")])}
+        tmp_path,
+        {
+            f"{i}.jpg": encoded(picture(), icc_profile=icc)
+            for i, icc in enumerate([*harmless, profile("P3", b"P3 with the sRGB curve")])
+        },
     )
     monkeypatch.delattr("fmengine.data.decode.ImageFile.shown")
     *images, converted = read_all(open_dataset(tmp_path, 32))
