@@ -13,11 +13,15 @@ def score(
     ignore_profiles: IgnoreProfiles = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure FID and IS, or a Fréchet distance on DINOv2."""
+    """Measure FID, IS, KID, precision and recall, or their like on DINOv2."""
     scores = fmengine.score(samples, reference, features=features, ignore_profiles=ignore_profiles)
     if "fid" in scores:
         text = f"FID {scores['fid']:.2f}, IS {scores['inception_score']:.2f} ± {scores['inception_score_std']:.2f}"
     else:
         text = f"Fréchet distance {scores['frechet_distance']:.2f} on {scores['features']}"
     against = f"{scores['n_reference']:,} images" if scores["n_reference"] else "stored statistics"
-    say_result(scores, f"{text} ({scores['n_samples']:,} samples against {against})", as_json)
+    text += f" ({scores['n_samples']:,} samples against {against})"
+    if "precision" in scores:
+        kernel = f"KID {scores['kid']:.5f}" if "kid" in scores else f"Kernel distance {scores['kernel_distance']:.4g}"
+        text += f"\n{kernel}, precision {scores['precision']:.3f}, recall {scores['recall']:.3f}"
+    say_result(scores, text, as_json)

@@ -21,7 +21,7 @@ from fmengine.data.arrays import IMAGES, ArrayDataset, Shard, StoredArray, read_
 from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.cifar import find_batch_files, is_batch_file, read_archive, read_batch_files
 from fmengine.data.dataset import Dataset, Request
-from fmengine.data.decode import TIFF_SUFFIXES
+from fmengine.data.decode import SUFFIXES
 from fmengine.data.folder import FolderFiles, Names, labelled, tree_on_disk, walk
 from fmengine.data.images import ImageDataset
 from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice
@@ -156,7 +156,7 @@ def _open_file(file: Path, request: Request) -> Dataset:
         return ImageDataset(open_shards(file, [file], request), request)
     if name.endswith(".zip"):
         return ImageDataset(ZipFiles(file, request), request)
-    if name.endswith(TIFF_SUFFIXES):
+    if name.endswith(tuple(SUFFIXES)):  # one picture, or a stack of pages
         request.split.among([None], file)
         stack = FolderFiles(file.parent, Names([file.name]), NO_LABELS)
         stack.has_file_names = False

@@ -1,9 +1,9 @@
-"""`fmengine score`: Fréchet distances and the Inception Score of image sets."""
+"""`fmengine score`: Fréchet and kernel distances, precision, recall and the Inception Score of image sets."""
 
 import os
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ from fmengine.errors import FmengineError
 from fmengine.evaluation.features import Features, load_features
 from fmengine.evaluation.runtime import Report, Tensors, cached, device_of, spread
 from fmengine.evaluation.sampler import Sampler, Setting, read_all
-from fmengine.evaluation.statistics import Gaussian, InceptionScore, Moments, frechet_distance
+from fmengine.evaluation.statistics import Gaussian, InceptionScore, Moments, compare_rows, frechet_distance
 from fmengine.flow import Pixels
 from fmengine.ranks import joined
 from fmengine.store import TrainedField
 
 _BATCH_SIZE = 32
 _CHUNK_SIZE = 512
+_MOST_ROWS = 10_000  # of each side, for precision and recall, whose cost grows with the square
 
 Images = Callable[[range, Report], tuple[Tensor, Tensor]]
 """The numbers and the uint8 images of a chunk."""
@@ -37,7 +38,7 @@ def score(
     with joined() as ranks:
         dataset = open_dataset(samples, deep=False, colour_profiles=profiles)
         scoring = Scoring.open(reference, dataset.sample_shape, features, ranks.device, profiles)
-        return scoring.of_images(_reader(dataset, scoring.features), len(dataset), _CHUNK_SIZE)
+        return scoring.of_images(_reader(dataset, scoring.features), len(dataset), _CHUNK_SIZE, thorough=True)
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,14 @@ class Scoring:
 
         return self.of_images(images, count, sampler.chunk_size(setting, count))
 
-    def of_images(self, images: Images, count: int, chunk_size: int) -> dict[str, Any]:
+    def of_images(self, images: Images, count: int, chunk_size: int, thorough: bool = False) -> dict[str, Any]:
+        """`thorough` adds the scores that compare images one with another, unless the target is only statistics."""
         gaussian, inception = _gather(images, count, chunk_size, self.features, "Scoring")
         scores: dict[str, Any] = {self.features.metric: frechet_distance(gaussian, self.target)}
         if inception:
             scores["inception_score"], scores["inception_score_std"] = inception.mean_and_std()
+        if thorough and gaussian.rows is not None and self.target.rows is not None:
+            scores |= compare_rows(gaussian.rows, self.target.rows, "kid" if "fid" in scores else "kernel_distance")
         return scores | {"features": self.features.name, "n_samples": gaussian.count, "n_reference": self.target.count}
 
 
@@ -89,15 +93,15 @@ def describe(dataset: Dataset, features: Features, colour_profiles: str = "conve
 
     def compute() -> Tensors:
         gaussian, _ = _gather(_reader(dataset, features), len(dataset), _CHUNK_SIZE, features, "Reference features")
-        return {"mean": gaussian.mean, "covariance": gaussian.covariance, "count": torch.tensor(gaussian.count)}
+        return vars(gaussian) | {"count": torch.tensor(gaussian.count)}
 
     # A large set's fingerprint samples its content, so an edit to any one file must show in the key as well.
     edits = sum(
         hash((file.st_size, file.st_mtime_ns)) for file in map(os.stat, filter(os.path.exists, dataset.source_files()))
     )
-    key = dataset.fingerprint, dataset.sample_shape, colour_profiles, edits, features.identity
+    key = dataset.fingerprint, dataset.sample_shape, colour_profiles, edits, features.identity, _MOST_ROWS
     found = cached("statistics", key, compute, together=True)
-    return Gaussian(found["mean"], found["covariance"], int(found["count"]))
+    return Gaussian(found["mean"], found["covariance"], int(found["count"]), found["rows"])
 
 
 def stored_statistics(path: Any) -> Gaussian | None:
@@ -122,15 +126,16 @@ def _gather(
         return [(numbers, *features(batch)) for numbers, batch in batches if len(batch)]
 
     # Shuffled, since a split that held few classes would score low.
-    splits = rng.keys(0, "splits", 0, torch.arange(count)).argsort() % InceptionScore.SPLITS
-    moments, inception = Moments(), None
+    places = rng.keys(0, "splits", 0, torch.arange(count)).argsort()
+    splits, moments, inception, kept = places % InceptionScore.SPLITS, Moments(), None, []
     for batches in spread(work, count, chunk_size, label):
         for indices, rows, logits in batches:
             moments.add(rows.to(features.device))
+            kept.append(rows[places[indices] < _MOST_ROWS])
             if logits is not None:
                 inception = inception or InceptionScore()
                 inception.add(logits, splits[indices])
-    return moments.gaussian(), inception
+    return replace(moments.gaussian(), rows=torch.cat(kept)), inception
 
 
 def _reader(dataset: Dataset, features: Features) -> Images:

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from fmengine.errors import FmengineError
 
+_NEIGHBOURS, _KERNEL_SUBSETS, _KERNEL_SUBSET_SIZE = 3, 100, 1000  # as in the papers that define them
+
 
 @dataclass(frozen=True)
 class Gaussian:
     mean: Tensor
     covariance: Tensor
     count: int | None = None
+    rows: Tensor | None = None
+    """Some of the rows that it was fitted to, chosen at random."""
 
 
 class Moments:
@@ -48,6 +52,27 @@ def frechet_distance(a: Gaussian, b: Gaussian) -> float:
     cross = torch.linalg.svdvals(_root(a.covariance) @ _root(b.covariance)).sum()
     distance = (a.mean - b.mean).square().sum() + a.covariance.trace() + b.covariance.trace() - 2 * cross
     return max(distance.item(), 0.0)
+
+
+def compare_rows(samples: Tensor, reference: Tensor, kernel_name: str) -> dict[str, float]:
+    """torch-fidelity's kernel distance (Bińkowski et al.), and its precision and recall (Kynkäänniemi et al.)."""
+    if (fewest := min(len(samples), len(reference))) <= _NEIGHBOURS:
+        return {}
+    try:
+        from torch_fidelity import metric_kid, metric_prc
+    except ModuleNotFoundError:
+        raise FmengineError("Scores need torch-fidelity. Run: pip install torch-fidelity") from None
+    size = min(fewest, _KERNEL_SUBSET_SIZE)
+    subsets = 1 if size == len(samples) == len(reference) else _KERNEL_SUBSETS
+    kernel = metric_kid.kid_features_to_metric(
+        samples, reference, kid_subset_size=size, kid_subsets=subsets, verbose=False
+    )
+    shares = metric_prc.prc_features_to_metric(
+        samples, reference, prc_neighborhood=_NEIGHBOURS, prc_batch_size=2048, save_cpu_ram=True, verbose=False
+    )
+    spread = {f"{kernel_name}_std": kernel[metric_kid.KEY_METRIC_KID_STD]} if subsets > 1 else {}
+    distance = {kernel_name: kernel[metric_kid.KEY_METRIC_KID_MEAN]}
+    return distance | spread | {name: shares[name] for name in ("precision", "recall")}
 
 
 def _root(covariance: Tensor) -> Tensor:

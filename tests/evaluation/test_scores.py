@@ -89,3 +89,20 @@ def test_grey_samples_are_compared_with_a_grey_reference(monkeypatch):
     colour = np.random.default_rng(0).integers(0, 256, (20, 1, 1, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
     grey = np.stack([Image.fromarray(image).convert("L") for image in colour])[..., None]
     assert fmengine.score(grey, colour)["frechet_distance"] < 0.1
+
+
+def test_precision_recall_and_the_kernel_distance_are_torchmetrics_and_point_the_right_way(
+    command, monkeypatch, tmp_path
+):
+    from torchmetrics.image.kid import poly_mmd
+
+    flat = Features("flat", "flat", lambda x: (x[..., 0, 0] / 64 - 2, None), CPU)
+    monkeypatch.setattr("fmengine.evaluation.scores.load_features", lambda *_: flat)
+    random = np.random.default_rng(0)
+    wide, narrow = (random.integers(128 - half, 128 + half, (300, 2, 2, 3), dtype=np.uint8) for half in (128, 40))
+    scores = fmengine.score(narrow, wide)
+    assert scores["precision"] > 0.9 and scores["recall"] < 0.1  # good samples of too few kinds
+    expected = poly_mmd(*(torch.from_numpy(x[:, 0, 0]) / 64 - 2 for x in (wide, narrow)))
+    assert scores["kernel_distance"] == pytest.approx(expected.item(), rel=1e-3) and "kid" not in scores
+    np.savez(tmp_path / "narrow.npz", narrow[:50].repeat(4, 1).repeat(4, 2))
+    assert "precision 1.000, recall 1.000" in command("score", *[tmp_path / "narrow.npz"] * 2)
