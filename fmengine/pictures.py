@@ -79,6 +79,8 @@ def draw_pairs(rows: Tensor, file: Path, captions: Sequence[str] = ()) -> None:
     figure, axes = panels(side, side, *[4.5 if side == 1 else 2.2] * 2)
     for panel, (down, across) in zip(axes, cells, strict=True):
         panel.set_visible(across <= down)
+        panel.locator_params(nbins=3 if side > 1 else 6)
+        panel.tick_params(labelsize=8)
         panel.set(xlabel=f"column {across}" * (down == count - 1), ylabel=f"column {down}" * (across == 0 < down))
         for name, group in groups.items() if across <= down else ():
             if across == down:
