@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fmengine.errors import FmengineError
 
 if TYPE_CHECKING:
-    from fmengine.api import fit
+    from fmengine.api import distill, fit
     from fmengine.config import load_config
     from fmengine.evaluation.likelihood import likelihood
     from fmengine.evaluation.sample import sample
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "FmengineError",
+    "distill",
     "export",
     "fit",
     "likelihood",
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "distill": "api",
     "export": "store.exports",
     "fit": "api",
     "likelihood": "evaluation.likelihood",

@@ -1,6 +1,9 @@
 """The calls that join `training` to `evaluation`."""
 
+import copy
+import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 from fmengine.config import Config
 from fmengine.evaluation.monitor import Monitor
 from fmengine.training import TrainingDiverged, train
+from fmengine.training.distill import student_config
 
 
 def fit(
@@ -30,3 +34,28 @@ def fit(
         monitor.draw_curves()
         raise
     monitor.draw_curves()
+
+
+def distill(
+    run: str | Path,
+    out: str | Path,
+    *,
+    data: Any = None,
+    condition: str | Path | None = None,
+    guide: str | Path | None = None,
+    guidance: float | None = None,
+    guidance_interval: tuple[float, float] | None = None,
+    overrides: Sequence[str] | None = None,
+    network: nn.Module | None = None,
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+) -> Path:
+    """What the command does, with its options; `overrides` are its `--set`s. Gives the student's run folder.
+
+    `data` may also be what `fit` takes as its `dataset`. `network` is left as it is.
+    """
+    path, dataset = (data, None) if isinstance(data, str | Path) else (None, data)
+    given = {"data.path": path, "data.condition_path": condition, "distill.guide": guide, "distill.guidance": guidance}
+    given["distill.guidance_interval"] = guidance_interval and json.dumps(guidance_interval)
+    settings = [*(f"{key}={value}" for key, value in given.items() if value is not None), *(overrides or [])]
+    fit(student_config(run, out, settings), copy.deepcopy(network), dataset, callbacks=callbacks)
+    return Path(out).expanduser()

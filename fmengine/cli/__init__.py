@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import fmengine
-from fmengine.cli import demo, export, likelihood, plan, prepare, sample, score, sweep, train
+from fmengine.cli import demo, distill, export, likelihood, plan, prepare, sample, score, sweep, train
 from fmengine.errors import FmengineError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     plan.plan,
     prepare.prepare,
     train.train,
+    distill.distill,
     sample.sample,
     likelihood.likelihood,
     score.score,

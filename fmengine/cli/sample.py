@@ -17,7 +17,9 @@ def sample(
     solver: Annotated[
         str | None, Option(help="dopri5 by default. With --nfe, the model's fitted solver or multistep.")
     ] = None,
-    nfe: Annotated[int | None, Option(min=1, help="Evaluations a sample, for a fixed-step solver.")] = None,
+    nfe: Annotated[
+        int | None, Option(min=1, help="Evaluations a sample, for a fixed-step solver or a student.")
+    ] = None,
     tol: Annotated[float | None, Option(help="An adaptive solver's tolerance; 1e-5 by default.")] = None,
     shift: Annotated[float, Option(help="Above 1, a fixed grid is finer near the noise.")] = 1.0,
     seed: options.Seed = 0,

@@ -8,7 +8,7 @@ from fmengine.cli import options
 
 
 def sweep(
-    runs: Annotated[list[str], Argument(help="Run folders or exports.")],
+    runs: Annotated[list[str], Argument(help="Run folders or exports. A student is drawn with its teacher.")],
     out: Annotated[Path, Option(help="The folder for sweep.json and the pictures.")],
     n: Annotated[int, Option(*options.COUNT_FLAGS, min=1, help="Samples that the error is measured on.")] = 256,
     solver: Annotated[
@@ -38,7 +38,7 @@ def sweep(
     overwrite: options.Overwrite = False,
     network: options.Network = None,
 ) -> None:
-    """Measure each solver's error and speed by evaluations."""
+    """Measure the error and speed of solvers and students."""
     report = fmengine.sweep(**options.with_network(locals()))
     for name, run in report["runs"].items():
         options.say(_describe_scan(name, run) if "scan" in run else _describe(name, run, error))
@@ -55,7 +55,8 @@ def _describe_scan(name: str, run: dict[str, Any]) -> str:
 def _describe(name: str, run: dict[str, Any], target_mse: float) -> str:
     scored = [key for key in ("fid", "frechet_distance") if any(key in point for point in run["points"])]
     lines = [
-        f"{name}: straightness {run['straightness']:.3f}",
+        f"{name}: "
+        + ("a student, against its teacher" if "teacher" in run else f"straightness {run['straightness']:.3f}"),
         f"  {'setting':<28}{'NFE':>6}{'MSE':>10}{'img/s':>10}  " + "".join(scored),
     ]
     for point in run["points"]:

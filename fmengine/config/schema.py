@@ -259,6 +259,31 @@ class EvalConfig(Section):
     """The feature network of that distance, as for `fmengine score --features`."""
 
 
+class DistillConfig(Section):
+    teacher: str | None = None
+    """The model that a student learns from. `fmengine distill` sets it."""
+    most_nfe: Literal[1, 2, 4, 8] = 4
+    """The student samples in any number of evaluations up to this."""
+    guidance: float = 1.0
+    """The weight of the guidance that is folded in; 1 is none."""
+    guidance_interval: tuple[float, float] = (0.0, 1.0)
+    """The times between which it applies."""
+    guide: str | None = None
+    """A worse model to guide the teacher by, in place of its condition."""
+    teacher_steps: Annotated[int, Field(ge=1, le=1000)] = 8
+    """Steps of `multistep` in each of the teacher's trajectories."""
+    reuse: Annotated[int, Field(ge=1, le=1000)] = 6
+    """Updates that each trajectory serves."""
+    pool: Annotated[int, Field(ge=1, le=100_000)] = 64
+    """Batches of trajectories that take turns, or as many as fit in 1 GB."""
+    teacher_checksum: str | None = None
+    """Measured: that of the teacher's weights."""
+    guide_checksum: str | None = None
+    """Measured: that of the guide's."""
+
+    _paths = field_validator("teacher", "guide", mode="plain")(_as_path)
+
+
 @dataclass(frozen=True)
 class Suggestions:
     """The values that a preset or recipe gave, by dotted key. They are no part of what a config describes."""
@@ -284,6 +309,7 @@ class Config(Section):
     flow: FlowConfig = FlowConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    distill: DistillConfig = DistillConfig()
     deepspeed: dict[str, Any] = {}
     """Merged over our DeepSpeed settings."""
     begun_in_format: Literal[1, 2] = 2
@@ -300,6 +326,11 @@ class Config(Section):
         if self.data.kind == "checkerboard":
             return (2,)
         return (self.data.channels,) if self.data.kind == "table" else (self.data.channels, *self.data.sides)
+
+    @property
+    def is_student(self) -> bool:
+        """Whether its network jumps along a teacher's flow, and so is no velocity field."""
+        return bool(self.distill.teacher or self.distill.teacher_checksum)
 
     def value(self, key: str) -> Any:
         section, _, name = key.rpartition(".")

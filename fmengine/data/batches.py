@@ -79,7 +79,7 @@ def training_batches(
     if isinstance(dataset, Checkerboard):
         load = partial(_draw_points, seed, device)
     else:
-        load = _TrainingLoader(dataset, SampleOrder(len(dataset), batch_size, seed), flip, device).load
+        load = TrainingLoader(dataset, SampleOrder(len(dataset), batch_size, seed), flip, device).load
     jobs = (
         partial(load, step, np.arange(first, first + micro_batch))
         for step in itertools.count(start_step)
@@ -164,7 +164,9 @@ def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
     return rng.keys(seed, "order", epoch, torch.arange(count)).numpy().argsort()
 
 
-class _TrainingLoader:
+class TrainingLoader:
+    """Any places of any step's batch, with stand-ins for unreadable files."""
+
     def __init__(self, dataset: Dataset, order: SampleOrder, flip: bool, device: torch.device) -> None:
         self._dataset, self._order, self._flip, self._device = dataset, order, flip, device
         self._read = dataset.reader(device)

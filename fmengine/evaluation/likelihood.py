@@ -100,6 +100,7 @@ def likelihood(
     require_counts(2**62, n=n)
     with joined():
         field = open_field(run, precision, tol, kernels, network)
+        field.require_velocity("A likelihood")
         if field.config.data.kind == "checkerboard":
             if data not in (None, "checkerboard") or condition is not None or k > 1:
                 raise FmengineError("A checkerboard model is scored on held-out points. Leave out --data and --k.")

@@ -23,7 +23,7 @@ class Monitor:
 
     def __init__(self, config: Config, dataset: Any = None) -> None:
         self._folder, self._dataset = RunFolder(Path(config.output_dir).absolute()), dataset
-        self._setting = Setting.choose(nfe=config.eval.sample_nfe)
+        self._setting = Setting.for_model(config, nfe=config.eval.sample_nfe)
         with joined() as ranks:  # the solver checks its kernels at its first use, which must not be hours in
             backend = "reference" if config.kernels == "reference" else "auto"
             solve(lambda x, t: -x, torch.ones(2, 2, device=ranks.device), "euler", nfe=1, kernels=backend)

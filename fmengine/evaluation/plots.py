@@ -1,5 +1,7 @@
 """The figures of training and of sweeps."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from fmengine.evaluation.sweep import Sweep
 
 _PLANE_LIMIT, _PLANE_SIDE, _TRAJECTORIES = 2.6, 56, 150
+_COSTS = {"nfe": "evaluations a sample", "seconds": "seconds a sample"}
 _CURVES = {
     "fid": "FID",
     "frechet_distance": "Fréchet distance",
@@ -45,59 +48,77 @@ def plot_training(rows: Sequence[Mapping[str, Any]], file: Path) -> None:
 
 
 def plot_sweeps(sweeps: Mapping[str, Any], file: Path) -> None:
-    """A panel for each solver and a line for each run; for a single run, one panel with a line for each solver."""
-    points = [(run, point) for run, sweep in sweeps.items() for point in sweep["points"]]
-    measures = {"mse": "mean squared error"} | {name: title for name, title in _CURVES.items() if name in points[0][1]}
-    solvers = list({point["solver"]: None for _, point in points})
-    columns = solvers if len(sweeps) > 1 else [None]
-    figure, cells = panels(len(measures), len(columns), 3.0 if len(columns) > 1 else 6.0, 3.8, sharey="row")
-    for place, axes in enumerate(cells):
-        measure, column = list(measures)[place // len(columns)], columns[place % len(columns)]
-        for run in sweeps:
-            for solver in [column] if column else solvers:
-                line = sorted(
-                    (p["nfe"], p[measure]) for r, p in points if (r, p["solver"]) == (run, solver) and p.get(measure)
-                )
-                axes.plot(
-                    [x for x, _ in line],
-                    [y for _, y in line],
-                    "o-",
-                    markersize=4,
-                    label=as_text(run) if column else solver,
-                )
-        axes.set(xlabel="evaluations a sample", xscale="log", title=column or as_text(run))
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    """Error, and any score, against evaluations and against seconds. A student is drawn among its teacher's solvers.
+
+    One model has a line for each solver. Several have a column for each solver, with a line for each model.
+    """
+    is_one = len({sweep.get("teacher") or run for run, sweep in sweeps.items()}) == 1
+    lines: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for run, sweep in sweeps.items():
+        for point in sweep["points"]:
+            lines.setdefault((run, point["solver"]), []).append(point | {"seconds": 1 / point["images_per_second"]})
+    present = {key for points in lines.values() for point in points for key in point}
+    measures = {"mse": "mean squared error"} | {name: title for name, title in _CURVES.items() if name in present}
+    solvers = [None] if is_one else list({solver: None for _, solver in lines})
+    columns = len(_COSTS) if is_one else len(solvers)
+    rows = len(measures) * len(_COSTS) * len(solvers) // columns
+    figure, cells = panels(rows, columns, 5.0 if is_one else 3.0, 3.8 if is_one else 3.0, sharey="row")
+    legend = {}
+    for place, (measure, cost, column) in enumerate(itertools.product(measures, _COSTS, solvers)):
+        axes = cells[place]
+        for number, ((run, solver), points) in enumerate(lines.items()):
+            line = sorted((point[cost], point[measure]) for point in points if point.get(measure))
+            if line and column in (None, solver):
+                colour = f"C{number if is_one else list(sweeps).index(run)}"
+                style = {"marker": "*", "markersize": 10} if solver == "student" else {"marker": "o", "markersize": 4}
+                (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, **style)
+                legend[_line_name(run, solver, len(sweeps)) if is_one else as_text(run)] = drawn
+        axes.set(xlabel=_COSTS[cost], xscale="log", title=column)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_one or cost == "nfe" else (1,)))
         _plain_numbers(axes.xaxis)
         axes.grid(alpha=0.3)
-        if place % len(columns) == 0:
-            axes.set(ylabel=measures[measure], yscale="log" if any(p.get(measure) for _, p in points) else "linear")
-    cells[0].legend(fontsize=8)
+        if place % columns == 0:
+            is_logarithmic = measure == "mse" and any(one["mse"] for points in lines.values() for one in points)
+            axes.set(ylabel=measures[measure], yscale="log" if is_logarithmic else "linear")
+    if legend:
+        figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 7), frameon=False)
+    if is_one:
+        figure.suptitle(as_text(next(iter(sweeps))))
     save(figure, file)
 
 
-def plot_run(name: str, sampler: Sampler, sweep: "Sweep", folder: Path) -> None:
-    """The picture that suits the model, if any does."""
-    space = sampler.field.space
-    if space.shape[1:]:
-        _plot_strip(sweep, space, folder / f"strip-{name}.png")
-    elif space.shape == (2,) and sampler.field.condition.shape is None:
+def _line_name(run: str, solver: str, runs: int) -> str:
+    """A teacher's students are told apart by name, once there are several."""
+    return as_text(run) if solver == "student" and runs > 2 else solver
+
+
+def plot_run(name: str, sampler: Sampler, family: Mapping[str, "Sweep"], folder: Path) -> None:
+    """The picture that suits a model and its students, if any does."""
+    field = sampler.field
+    if field.space.shape[1:]:
+        _plot_strip(family, field.space, folder / f"strip-{name}.png")
+    elif field.space.shape == (2,) and field.condition.shape is None and not field.config.is_student:
         plot_plane(sampler, folder / f"plane-{name}.png")
 
 
-def _plot_strip(sweep: "Sweep", space: Space, file: Path) -> None:
-    """The same noise through every setting: a row for each solver, and the reference last."""
-    rows: dict[str, list[tuple[str, Tensor]]] = {}
-    for point in sweep.points:
-        rows.setdefault(point.setting.name, []).append((f"{point.nfe:.0f} NFE", point.shown))
-    rows["reference"] = [("", sweep.shown)]
-    columns = max(map(len, rows.values()))
-    figure, cells = panels(len(rows), columns, 0.65 * len(sweep.shown) + 0.2, 0.95)
-    for axes in cells:
-        axes.set_axis_off()
-    for row, (solver, shown) in enumerate(rows.items()):
-        for axes, (cost, x) in zip(cells[row * columns :], shown, strict=False):
-            axes.imshow(torch.cat(list(space.preview(x.nan_to_num())), dim=1).expand(-1, -1, 3).numpy())
-            axes.set_title(f"{solver} {cost}", fontsize=8, pad=2)
+def _plot_strip(family: Mapping[str, "Sweep"], space: Space, file: Path) -> None:
+    """The same noise through every setting: a row for each solver, a column for each NFE, and the reference last."""
+    rows: dict[str, dict[float, Tensor]] = {}
+    for run, sweep in family.items():
+        for point in sweep.points:
+            rows.setdefault(_line_name(run, point.setting.name, len(family)), {})[round(point.nfe)] = point.shown
+    reference = next(iter(family.values())).shown
+    columns = [*sorted({nfe for row in rows.values() for nfe in row}), math.inf]
+    figure, cells = panels(len(rows), len(columns), 0.5 * len(reference) + 0.1, 0.62)
+    figure.set_size_inches(figure.get_size_inches() + (0.9, 0.25))  # for the names
+    for axes, (solver, nfe) in zip(cells, itertools.product(rows, columns), strict=True):
+        if (x := (rows[solver] | {math.inf: reference}).get(nfe)) is not None:
+            axes.imshow(torch.cat(list(space.preview(x.nan_to_num())), dim=1).expand(-1, -1, 3).numpy(), aspect="equal")
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        if nfe == columns[0]:
+            axes.set_ylabel(solver, rotation=0, ha="right", va="center", fontsize=9)
+    for axes, nfe in zip(cells, columns, strict=False):
+        axes.set_title("reference" if nfe == math.inf else f"{nfe} NFE", fontsize=9, y=1.0)
     save(figure, file)
 
 

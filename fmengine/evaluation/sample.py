@@ -15,12 +15,12 @@ from fmengine.config.schema import MOST_BATCH, MOST_SAMPLES
 from fmengine.errors import FmengineError
 from fmengine.evaluation.densities import DensitySampler
 from fmengine.evaluation.fitted import fitted_setting
-from fmengine.evaluation.guides import open_guide
 from fmengine.evaluation.outputs import check_output, write_samples
 from fmengine.evaluation.runtime import Kernels, open_field, require_counts, require_some_solved
 from fmengine.evaluation.sampler import Drawn, Request, Sampler, Setting, read_all
 from fmengine.evaluation.statistics import Mean
 from fmengine.ranks import joined
+from fmengine.store.guides import open_guide
 
 _DEFAULT_COUNT, _DEFAULT_ROWS = 64, 4096
 _SSIM_WINDOW = 11
@@ -77,12 +77,16 @@ def sample(
     require_counts(MOST_BATCH, batch_size=batch_size)
     if solver == "fitted" and (shift != 1 or tol is not None):
         raise FmengineError("A fitted solver has its own grid, so it takes no --shift and no --tol.")
-    setting = Setting.choose(None if solver == "fitted" else solver, nfe, tol, shift)
+    setting = Setting.choose(None if solver in ("fitted", "student") else solver, nfe, tol, shift)
     file = None if out is None else Path(out).expanduser()
     if log_prob and (solver == "fitted" or (file and file.suffix.lower() != ".npz")):
         raise FmengineError("--log-prob needs --out X.npz, and a solver other than a fitted one.")
     with joined() as ranks:
         field = open_field(run, precision, setting.tolerance, kernels, network)
+        if field.config.is_student or solver == "student":
+            setting = Setting.for_model(field.config, solver, nfe, tol, shift)
+        if log_prob:
+            field.require_velocity("--log-prob")
         worse = open_guide(guide, field, guidance != 1, network)
         request = Request(seed, label, guidance, guidance_interval, condition, originals, worse)
         sampler = (DensitySampler if log_prob else Sampler)(field, request, batch_size)

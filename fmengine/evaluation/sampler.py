@@ -1,6 +1,5 @@
 """Samples by number: sample i's noise follows from the seed and i alone."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,16 @@ import torch
 from torch import Tensor
 
 from fmengine import rng
+from fmengine.config import Config
 from fmengine.data import Batch, Dataset, read_batches
 from fmengine.data.matching import open_in_space
 from fmengine.errors import FmengineError
 from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, Report, default_batch_size, device_of, spread
-from fmengine.flow import AutoguidedField, DerivedField, GuidedField
+from fmengine.flow import JumpField
 from fmengine.ode import ADAPTIVE_SOLVERS, Integrator, Options, Solution
 from fmengine.store import TrainedField
+from fmengine.store.guides import guided
+from fmengine.store.models import Student
 
 _BATCHES_A_CHUNK = 4  # so that an adaptive solver has samples waiting to refill its slots
 _FEWEST_CHUNKS = 32  # but not at the price of leaving a cluster's GPUs idle
@@ -28,6 +30,8 @@ class Setting:
     options: Options
     fitted: dict[str, Any] | None = None
     """A grid and coefficients, which take the place of `options.solver`."""
+    jumps: bool = False
+    """Whether its steps are a student's jumps."""
 
     @classmethod
     def choose(
@@ -43,9 +47,25 @@ class Setting:
             raise FmengineError(f"{name} takes fixed steps, so it has no tolerance. Give --nfe or --tol, not both.")
         return cls(options)
 
+    @classmethod
+    def for_model(
+        cls,
+        config: Config,
+        name: str | None = None,
+        nfe: int | None = None,
+        tolerance: float | None = None,
+        shift: float = 1.0,
+    ) -> "Setting":
+        """As `choose`, but a student takes its own jumps, by default as many as it can."""
+        if not config.is_student:
+            return cls.choose(name, nfe, tolerance, shift)
+        if name not in (None, "student") or tolerance is not None or shift != 1:
+            raise FmengineError("A student makes its own jumps, so it takes only --nfe: no --solver, --tol or --shift.")
+        return cls(Options(solver="euler", nfe=config.distill.most_nfe if nfe is None else nfe), jumps=True)
+
     @property
     def name(self) -> str:
-        return "fitted" if self.fitted else self.options.solver
+        return "student" if self.jumps else "fitted" if self.fitted else self.options.solver
 
     @property
     def tolerance(self) -> float | None:
@@ -70,6 +90,11 @@ class Request:
     """For super-resolution, in place of `conditions`: a source of full-sized images to shrink."""
     guide: TrainedField | None = None
     """A worse model to guide away from, in place of this one without its condition."""
+
+    @property
+    def guiding(self) -> object:
+        """Equal for requests that guide a model alike."""
+        return self.guidance != 1 and (self.guidance, *self.guidance_interval, self.guide and self.guide.checksum)
 
 
 @dataclass(frozen=True)
@@ -101,7 +126,7 @@ class Sampler:
         self.given = _open_conditions(field, request)
         """The conditions or originals, if the model takes any."""
         self._turns = torch.tensor(field.condition.turns(request.label), device=self.device)
-        self.velocity = _guided(field, request)
+        self.velocity = guided(field, request.guidance, request.guidance_interval, request.guide)
 
     def available(self, count: int) -> int:
         """An image is enlarged once, where other conditions are used again."""
@@ -121,9 +146,10 @@ class Sampler:
 
     def integrator(self, setting: Setting, count: int) -> Integrator:
         options = {name: getattr(setting.options, name) for name in ("nfe", "atol", "rtol", "shift")}
-        return Integrator(
-            self.velocity, setting.fitted or setting.name, batch_size=min(self.batch_size, count), **options
-        )
+        velocity, solver = self.velocity, setting.fitted or setting.options.solver
+        if setting.jumps and isinstance(velocity, Student):
+            velocity = JumpField(velocity, velocity.jumps(self.device), options["nfe"])
+        return Integrator(velocity, solver, batch_size=min(self.batch_size, count), **options)
 
     def draw(self, setting: Setting, count: int, label: str | None = "Sampling") -> Iterator[Drawn]:
         """Samples 0 to count − 1, in order, on every rank."""
@@ -170,23 +196,3 @@ def _open_conditions(field: TrainedField, request: Request) -> Dataset | None:
     if request.conditions is not None and not condition.source:
         raise FmengineError("--condition is for super-resolution, and for models trained with data.condition_path.")
     return condition.source and open_in_space(field.config, request.conditions, condition.source)
-
-
-def _guided(field: TrainedField, request: Request) -> TrainedField | DerivedField:
-    start, end = request.guidance_interval
-    if not (math.isfinite(request.guidance) and 0 <= start < end <= 1):
-        raise FmengineError("--guidance must be finite, and --guidance-interval two rising times from 0 to 1.")
-    if request.guidance == 1:
-        return field
-    if request.guide is not None:
-        return AutoguidedField(field, request.guide, request.guidance, request.guidance_interval)
-    if not field.condition.droppable:
-        raise FmengineError(
-            "--guidance needs a model trained with model.num_classes or data.condition_path, or else a --guide, "
-            "such as the run's own folder."
-        )
-    if not field.config.train.label_dropout:
-        raise FmengineError(
-            "This model was trained with train.label_dropout=0, so it cannot be guided without --guide."
-        )
-    return GuidedField(field, field.condition, request.guidance, request.guidance_interval)

@@ -14,7 +14,6 @@ from fmengine.config.schema import MOST_BATCH, MOST_NFE, MOST_SAMPLES
 from fmengine.errors import FmengineError
 from fmengine.evaluation import plots, scan
 from fmengine.evaluation.fitted import DEFAULT_NFE, MOST_FITTED_SAMPLES, fit_and_store, fitted_settings
-from fmengine.evaluation.guides import open_guide
 from fmengine.evaluation.runtime import (
     Kernels,
     Report,
@@ -29,11 +28,14 @@ from fmengine.evaluation.runtime import (
 from fmengine.evaluation.sampler import Request, Sampler, Setting, Start
 from fmengine.evaluation.scores import Scoring
 from fmengine.evaluation.statistics import Mean
+from fmengine.evaluation.students import find_teacher, student_settings, teacher_sampler
 from fmengine.files import refuse_existing, replacing
 from fmengine.flow import DerivedField
 from fmengine.ode import ADAPTIVE_SOLVERS, Integrator
 from fmengine.ranks import joined
 from fmengine.store import read_model
+from fmengine.store.guides import open_guide
+from fmengine.store.models import no_velocity
 
 SOLVER_NAMES = ("euler", "midpoint", "rk4", "multistep", "dopri5")
 NFES = (4, 8, 12, 20, 40, 100)
@@ -127,10 +129,17 @@ def sweep(
         if folder:
             ranks.on_first_rank(lambda: refuse_existing(folder, overwrite))
         # Read now: a misspelt last run must not cost the sweeps before it. Only some runs may be of the user's network.
-        modules = [network if len(runs) == 1 or read_model(run).config.model.kind == "own" else None for run in runs]
-        for name, run, module in zip(run_names(runs), runs, modules, strict=True):
+        models = dict(zip(run_names(runs), map(read_model, runs), strict=True))
+        students = {name: model for name, model in models.items() if model.config.is_student}
+        if students and (is_scan or (fit and len(students) == len(runs))):
+            raise no_velocity([*students.values()][0].folder, "A scan of guidance" if is_scan else "--fit")
+        teachers = {name: find_teacher(model, [*models.values()]) for name, model in students.items()}
+        flows: dict[object, str] = {}  # the run that solves each, by its weights and guidance
+        drawn_with: dict[str, str | None] = {}
+        for (name, model), run in sorted(zip(models.items(), runs, strict=True), key=lambda one: one[0][0] in students):
+            module = network if len(runs) == 1 or model.config.model.kind == "own" else None
             field = open_field(run, precision, min(tolerances), kernels, module)
-            worse = open_guide(guide, field, weights != [1], module)
+            worse = None if name in students else open_guide(guide, field, weights != [1], module)
             request = Request(seed, None, weights[0], guidance_interval, condition, guide=worse)
             sampler = Sampler(field, request, batch_size)
             scoring = None if score_against is None else Scoring.of_model(field, score_against, features)
@@ -141,17 +150,29 @@ def sweep(
                     _write_report(report, folder)
                     scan.plot_scans(scans, folder / "sweep.png")
                 continue
-            if fit:
-                fit_and_store(run, sampler, nfes or [DEFAULT_NFE], fit_n)
-            every = [*chosen, *fitted_settings(sampler)]
-            results[name] = measure(sampler, every, n, reference_nfe, scoring, score_n)
+            if name in students:
+                every, exact = student_settings(field.config, nfes), teacher_sampler(sampler, teachers[name], module)
+            else:
+                if fit:
+                    fit_and_store(run, sampler, nfes or [DEFAULT_NFE], fit_n)
+                every, exact = [*chosen, *fitted_settings(sampler)], sampler
+            results[name] = measure(sampler, every, n, reference_nfe, scoring, score_n, exact)
+            flow = exact.field.checksum, exact.request.guiding
+            if name in students:
+                drawn_with[name] = flows.get(flow)
+            else:
+                flows.setdefault(flow, name)
             report = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": field.precision}
             report |= {"guidance": weights[0], "device": str(ranks.device), "target_mse": error}
             report["runs"] = {name: result.to_json(error) for name, result in results.items()}
+            for student, teacher in drawn_with.items():
+                report["runs"][student] |= {"teacher": teacher, "guidance": students[student].config.distill.guidance}
             if folder and ranks.is_first:
                 _write_report(report, folder)
                 plots.plot_sweeps(report["runs"], folder / "sweep.png")
-                plots.plot_run(name, sampler, results[name], folder)
+                first = drawn_with.get(name) or name
+                family = {each: results[each] for each in results if first in (each, drawn_with.get(each))}
+                plots.plot_run(first, sampler, family, folder)
     return report
 
 
@@ -206,8 +227,10 @@ def measure(
     reference_nfe: int = REFERENCE_NFE,
     scoring: Scoring | None = None,
     score_count: int = 0,
+    teacher: Sampler | None = None,
 ) -> Sweep:
-    reference, count = Reference(sampler, reference_nfe), sampler.available(count)
+    """A student's errors are from its `teacher`'s solutions."""
+    reference, count = Reference(teacher or sampler, reference_nfe), sampler.available(count)
     straightness, shown = Mean(), None
     for exact in spread(
         lambda chunk, report: reference.solve(sampler.start(chunk), report), count, sampler.batch_size, "Reference"

@@ -3,6 +3,7 @@
 from fmengine.flow.conditions import Classes, Condition, condition_of
 from fmengine.flow.couplings import Draw, Draws
 from fmengine.flow.fields import AutoguidedField, DerivedField, GuidedField, VelocityField
+from fmengine.flow.jumps import JumpField, Jumps
 from fmengine.flow.objectives import Objective, build_objective
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
 from fmengine.flow.spaces import Pixels, Space, space_of
@@ -17,6 +18,8 @@ __all__ = [
     "Draws",
     "FormulaPath",
     "GuidedField",
+    "JumpField",
+    "Jumps",
     "OTPath",
     "Objective",
     "Path",

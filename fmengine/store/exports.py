@@ -12,14 +12,14 @@ from fmengine.files import is_taken, replacing
 from fmengine.flow import condition_of, space_of
 from fmengine.store.bundle import write_bundle
 from fmengine.store.diffusers_export import DIFFUSERS_USAGE, write_diffusers
-from fmengine.store.models import SOLVERS_FILE, StoredModel, read_model
+from fmengine.store.models import SOLVERS_FILE, StoredModel, no_velocity, read_model
 
 _USAGE = """import torch
 import fmengine
 {imports}
 field = fmengine.load("path/to/this/folder", device="cpu"{network})
 x0 = field.prior_std * torch.randn(4, {shape}){cond}
-x = fmengine.solve(field, x0, solver="multistep", nfe=40{passed}).x
+x = {solve}
 samples = field.space.decode(x)  # in the data's own units, with channels last"""
 
 
@@ -42,6 +42,8 @@ def export(
         model.check_fits(network)
         network_name = network_name or f"{type(network).__module__}:{type(network).__qualname__}"
     if format == "diffusers":
+        if model.config.is_student:
+            raise no_velocity(model.folder, "diffusers' scheduler")
         with replacing(out) as draft:
             draft.mkdir()
             write_diffusers(model, draft)
@@ -62,6 +64,7 @@ def without_local_details(config: Config) -> Config:
             "data": config.data.model_copy(update=dict.fromkeys(DATA_PATHS)),
             "train": config.train.model_copy(update={"init_from": None, "wandb_project": None}),
             "eval": config.eval.model_copy(update={"score_features": Config().eval.score_features}),
+            "distill": config.distill.model_copy(update={"teacher": None, "guide": None}),
             "deepspeed": {},
         }
     )
@@ -81,7 +84,9 @@ def _usage(config: Config, network_name: str | None) -> str:
         (channels, *sides), dtype = source.shape, "" if source.units else ", dtype=torch.uint8"
         cond = f"\ncond = field.condition.encode(torch.zeros(4, {_commas([*sides, channels])}{dtype}))  # give your own"
     passed = ", cond=cond" * bool(cond)
-    return _USAGE.format(imports=imports, network=network, shape=_commas(config.sample_shape), cond=cond, passed=passed)
+    solve = f'fmengine.solve(field, x0, solver="multistep", nfe=40{passed}).x'
+    solve = f"field.sample(x0, nfe=1{passed})" if config.is_student else solve
+    return _USAGE.format(imports=imports, network=network, shape=_commas(config.sample_shape), cond=cond, solve=solve)
 
 
 def _commas(numbers: list[int] | tuple[int, ...]) -> str:
@@ -98,6 +103,10 @@ def _model_card(model: StoredModel, library: str, usage: str) -> str:
         "Parameters": f"{sum(weight.numel() for weight in model.weights.values()):,}",
         "Training": f"{model.step:,} steps of {config.train.batch_size:,} samples; these are the EMA weights",
     }
+    if config.is_student:
+        facts["Distilled"] = (
+            f"for up to {config.distill.most_nfe} evaluations, with guidance {config.distill.guidance:g}"
+        )
     # The user's names stay text: as JSON each is one line, and none can close the block.
     classes = json.dumps(config.data.classes, indent=1, ensure_ascii=False).replace("`", r"\u0060")
     return "\n".join(

@@ -3,14 +3,14 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.flow import VelocityField, build_objective, condition_of, space_of
+from fmengine.flow import Jumps, VelocityField, build_objective, condition_of, space_of
 from fmengine.models import DTYPES, Network, network_of, stored_tensors
 from fmengine.precision import full_float32
 from fmengine.store.bundle import MANIFEST, Bundle, Tensors
@@ -60,6 +60,9 @@ class TrainedField(VelocityField):
         """The trained classes in the order of their labels, which `condition.classes` has by name."""
         return sorted(self.condition.classes, key=self.condition.classes.__getitem__)
 
+    def require_velocity(self, use: str) -> None:
+        """`use` is what the user asked for, should it have to be refused."""
+
     def scope(self) -> AbstractContextManager[None]:
         return full_float32()
 
@@ -68,6 +71,41 @@ class TrainedField(VelocityField):
             return super().forward(x, t, cond)
         with self.scope():
             return super().forward(x, t, cond)
+
+
+class Student(TrainedField):
+    """A distilled model. It jumps, and has no velocity for a solver to follow."""
+
+    def __init__(self, network: nn.Module, model: StoredModel, precision: str = "fp32") -> None:
+        super().__init__(network, model, precision)
+        self._jumps: dict[torch.device, Jumps] = {}
+
+    def jumps(self, device: torch.device) -> Jumps:
+        if device not in self._jumps:
+            self._jumps[device] = Jumps(self.objective, self.config.distill.most_nfe, device)
+        return self._jumps[device]
+
+    def sample(self, x0: Tensor, nfe: int = 1, cond: Tensor | None = None) -> Tensor:
+        """Carry noise, `prior_std` × normal [N, ...], to data in `nfe` evaluations. Gradients reach x0."""
+        if cond is None and self.condition.classes:
+            raise FmengineError("A student learns only its teacher's classes. Give cond, one int64 label a sample.")
+        x, jumps = x0, self.jumps(x0.device)
+        with self.scope():
+            for jump in jumps.route(nfe):
+                x = jumps.land(self.network, x, torch.full((len(x),), jump, device=x.device), cond)
+        return x
+
+    def require_velocity(self, use: str) -> NoReturn:
+        raise no_velocity(self.folder, use)
+
+    def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
+        raise FmengineError(f"{no_velocity(self.folder, 'A solve')} To sample it, call field.sample(x0, nfe, cond).")
+
+
+def no_velocity(student: Path, use: str) -> FmengineError:
+    return FmengineError(
+        f"{use} needs a velocity field, and {student} is a student, which jumps and has no velocity. Use its teacher."
+    )
 
 
 def read_model(path: str | Path, ema: bool = True) -> StoredModel:
@@ -94,7 +132,8 @@ def build_field(
     """Frozen, and sharing no memory with `model` or `network`."""
     runner = _runner(model, precision, network, kernels)
     model.check_fits(runner.skeleton())
-    field = TrainedField(runner.frozen(model.weights, device, DTYPES[precision]), model, precision)
+    kind = Student if model.config.is_student else TrainedField
+    field = kind(runner.frozen(model.weights, device, DTYPES[precision]), model, precision)
     field.capturable, field.kernels = runner.capturable, runner.config.kernels
     return field.requires_grad_(False).eval()
 
@@ -121,7 +160,14 @@ def load(
     against their references, which `kernels="reference"` runs instead.
     """
     best = "cuda" if torch.cuda.is_available() else "cpu"
-    model, device = read_model(path, ema), torch.device(best if device is None else device)
+    return checked_field(
+        read_model(path, ema), torch.device(best if device is None else device), precision, network, kernels
+    )
+
+
+def checked_field(
+    model: StoredModel, device: torch.device, precision: str, network: nn.Module | None, kernels: str
+) -> TrainedField:
     field = build_field(model, device, precision, network, kernels)
     with full_float32():
         _runner(model, precision, network, kernels).check(device, DTYPES[precision])

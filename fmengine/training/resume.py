@@ -30,6 +30,8 @@ FREE_KEYS = (
     "train.log_every",
     "train.wandb_project",
     "eval",
+    "distill.teacher",  # these too may move; their checksums are compared
+    "distill.guide",
     "deepspeed",
 )
 MEASURED_KEYS = ("data.classes", "data.units", "data.condition", "begun_in_format")

@@ -11,16 +11,18 @@ from fmengine.config import DATA_PATHS, FORMAT_VERSION, Config, ModelConfig, Uni
 from fmengine.data import Checkerboard, Dataset, Summary, open_dataset, paired, summarise
 from fmengine.data.matching import class_labels, labelled_by, open_as_configured, open_for_model, reading_of
 from fmengine.errors import FmengineError
-from fmengine.flow import condition_of, space_of
+from fmengine.flow import Draws, condition_of, space_of
 from fmengine.flow.conditions import listed
 from fmengine.models import network_of
 from fmengine.store import Bundle, read_model
+from fmengine.store.models import no_velocity
 from fmengine.training.fine_tuning import starting_weights, with_network_of
 from fmengine.training.resume import MEASURED_KEYS, refuse_changes, refuse_other_data, with_settings_of
 
 _UNET_KEYS = ("model.multipliers", "model.attention_sizes", "model.groups")
 _TRANSFORMER_KEYS = ("model.patch_size", "model.bottleneck", "model.class_tokens", "compile")
 _OUR_KEYS = ("model.channels", "model.blocks", "model.time_scale", "model.dropout", "model.activation_checkpointing")
+_STUDENT_KEYS = tuple(f"distill.{name}" for name in type(Config().distill).model_fields)
 _USED_ONLY_WITH: dict[str, tuple[tuple[str, ...], Callable[[Config], object]]] = {
     "a U-Net": (_UNET_KEYS, lambda config: config.model.kind == "unet"),
     "a transformer": (_TRANSFORMER_KEYS, lambda config: config.model.kind == "transformer"),
@@ -35,6 +37,7 @@ _USED_ONLY_WITH: dict[str, tuple[tuple[str, ...], Callable[[Config], object]]] =
         lambda config: config.flow.time_distribution != "uniform",
     ),
     "Muon": (("train.muon_learning_rate", "train.muon_momentum"), lambda config: config.train.optimizer == "muon"),
+    "fmengine distill": (_STUDENT_KEYS, lambda config: False),
     "a falling schedule": (("train.decay_share",), lambda config: config.train.schedule != "constant"),
     "a class, vector or paired image": (("train.label_dropout",), lambda config: condition_of(config).droppable),
 }
@@ -49,7 +52,10 @@ class Settled:
     description: str
     """What was read, to be printed."""
     initial_weights: dict[str, Tensor] | None
-    """For the first step of a fine-tune."""
+    """For the first step of a fine-tune or of a student."""
+    draws: Draws | None = None
+    loss: Callable[..., Tensor] | None = None
+    """A student has these two of its own."""
 
 
 def settle(
@@ -61,7 +67,7 @@ def settle(
 ) -> Settled:
     """`checkpoint` is the one to resume from. Without one, `logged` is the config of any rows in the run's folder."""
     given, earlier = config, checkpoint.config if checkpoint else logged
-    config = changed(_with_full_paths(config), {key: Config().value(key) for key in MEASURED_KEYS})
+    config = changed(with_full_paths(config), {key: Config().value(key) for key in MEASURED_KEYS})
     if own is not None:
         condition = config.model.model_dump(include={"num_classes", "low_resolution_size"}, exclude_unset=True)
         config = changed(config.model_copy(update={"model": ModelConfig(kind="own", **condition)}), {})
@@ -69,6 +75,8 @@ def settle(
         config = with_settings_of(config, earlier, resuming=bool(checkpoint))
     source = read_model(config.train.init_from) if config.train.init_from and not checkpoint else None
     if source:
+        if source.config.is_student:
+            raise no_velocity(source.folder, "Fine-tuning")
         if (source.config.model.kind == "own") != (own is not None):
             network_of(source.config)  # says how to name it
         config = with_network_of(config, source.config, str(source.folder))
@@ -98,7 +106,7 @@ def settle(
     return Settled(config, training_set, held_out, "\n".join(lines), weights)
 
 
-def _with_full_paths(config: Config) -> Config:
+def with_full_paths(config: Config) -> Config:
     """They then work from any folder. `train.init_from` may be a Hugging Face id."""
     keys = ["output_dir", *(f"data.{name}" for name in DATA_PATHS)]
     keys += ["train.init_from"] * Path(config.train.init_from or "\n").exists()

@@ -25,6 +25,7 @@ from fmengine.ranks import Ranks, joined
 from fmengine.store import Bundle, ResumeState, RunFolder, StoredModel, TrainedField, build_field
 from fmengine.store.run_folder import LossTrend, Row, early_step
 from fmengine.training.checkpoints import Checkpointer, Parts, Untrained
+from fmengine.training.distill import settle_student
 from fmengine.training.loggers import Logbook, Logger, StepResult, Terminal, Unlogged, check_loggers
 from fmengine.training.optimizers import Ema, Muon, ema_decay, learning_rate, optimizer_for, parameter_groups
 from fmengine.training.settle import settle
@@ -64,6 +65,8 @@ def train(
     check_loggers(config, callbacks)
     if loss is not None and not callable(loss):
         raise FmengineError(f"loss must be a function, loss(network, x0, x1, t, cond), not {type(loss).__name__}.")
+    if loss is not None and config.is_student:
+        raise FmengineError("A student has its own loss, on its teacher's trajectories. Leave out `loss`.")
     with joined(training=True) as ranks, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
         try:
@@ -98,7 +101,8 @@ class Trainer:
         checkpoint = ranks.on_first_rank(folder.newest_checkpoint)
         ranks.on_every_rank(lambda: _check_visible(checkpoint, ranks))
         logged = None if checkpoint else ranks.on_first_rank(folder.config_of_metrics)
-        self.data = ranks.on_every_rank(lambda: settle(config, checkpoint, logged, own, dataset))
+        settle_run = settle_student if config.is_student else settle
+        self.data = ranks.on_every_rank(lambda: settle_run(config, checkpoint, logged, own, dataset))
         self.terminal.say(self.data.description)
         self.start = checkpoint.step if checkpoint else 0
         if self.start > self.data.config.train.steps:
@@ -110,7 +114,8 @@ class Trainer:
         layout = choose_layout(config, network, self.workload, ranks)
         self.evaluates = bool(config.eval.held_out_images or on_evaluate)
         ranks.on_every_rank(lambda: self._check_kernels(network, layout))
-        self.learner = Learner(config, network, layout, ranks, loss, checkpoint or self.data.initial_weights)
+        start = checkpoint or self.data.initial_weights
+        self.learner = Learner(config, network, layout, ranks, self.data.loss or loss, start, self.data.draws)
         stack.callback(self.learner.close)
 
         ranks.on_first_rank(lambda: folder.begin(config, self.start))
@@ -296,10 +301,11 @@ class Learner:
         ranks: Ranks,
         loss: Loss | None = None,
         start: Bundle | Mapping[str, Tensor] | None = None,
+        draws: Draws | None = None,
     ) -> None:
         """`start` is a checkpoint to resume, or the weights to begin with."""
         self.config, self.layout, self.ranks = config, layout, ranks
-        self.draws = Draws(config, ranks.gather)
+        self.draws = draws or Draws(config, ranks.gather)
         self._loss = build_objective(config.flow) if loss is None else loss
         module, weights = network.initial(), start.read("weights") if isinstance(start, Bundle) else start
         if isinstance(start, Bundle):

@@ -1,5 +1,6 @@
-"""`--guide`: which model guides another, and whether it can."""
+"""Guidance of a trained model: by its condition or by which other model, and whether it can be had."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -7,9 +8,38 @@ from torch import nn
 
 from fmengine.config import Config
 from fmengine.errors import FmengineError
-from fmengine.evaluation.runtime import device_of
-from fmengine.flow import build_objective, condition_of
-from fmengine.store import Bundle, RunFolder, TrainedField, load, read_model
+from fmengine.flow import AutoguidedField, DerivedField, GuidedField, build_objective, condition_of
+from fmengine.store.bundle import Bundle
+from fmengine.store.models import TrainedField, load, no_velocity, read_model
+from fmengine.store.run_folder import RunFolder
+
+
+def guided(
+    field: TrainedField, scale: float, interval: tuple[float, float], guide: TrainedField | None = None
+) -> TrainedField | DerivedField:
+    start, end = interval
+    if not (math.isfinite(scale) and 0 <= start < end <= 1):
+        raise FmengineError("--guidance must be finite, and --guidance-interval two rising times from 0 to 1.")
+    taught = field.config.distill
+    if scale == 1 or (field.config.is_student and (scale, (start, end)) == (taught.guidance, taught.guidance_interval)):
+        return field
+    if field.config.is_student:
+        raise FmengineError(
+            f"This student was taught guidance {taught.guidance:g} on t in {taught.guidance_interval}, and can give no "
+            "other. Leave out --guidance, or distil another with it."
+        )
+    if guide is not None:
+        return AutoguidedField(field, guide, scale, interval)
+    if not field.condition.droppable:
+        raise FmengineError(
+            "--guidance needs a model trained with model.num_classes or data.condition_path, or else a --guide, "
+            "such as the run's own folder."
+        )
+    if not field.config.train.label_dropout:
+        raise FmengineError(
+            "This model was trained with train.label_dropout=0, so it cannot be guided without --guide."
+        )
+    return GuidedField(field, field.condition, scale, interval)
 
 
 def open_guide(
@@ -20,7 +50,10 @@ def open_guide(
         return None
     if not is_guided:
         raise FmengineError("--guide does nothing at --guidance 1. Give a weight, such as --guidance 2.")
+    field.require_velocity("--guide")
     stored = read_model(guide)
+    if stored.config.is_student:
+        raise no_velocity(stored.folder, "--guide")
     run = RunFolder(stored.folder)
     if run.exists and (stored.checksum == field.checksum or run.path.resolve() in field.folder.resolve().parents):
         stored = read_model(run.early_checkpoint(field.step))
@@ -40,7 +73,7 @@ def open_guide(
         )
     own = network if stored.config.model.kind == "own" else None
     kernels = "reference" if field.kernels == "reference" else "auto"
-    return load(stored.folder, device_of(field), field.precision, network=own, kernels=kernels)
+    return load(stored.folder, next(field.parameters()).device, field.precision, network=own, kernels=kernels)
 
 
 def _likeness(config: Config) -> dict[str, object]:
