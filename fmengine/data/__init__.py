@@ -4,7 +4,7 @@ from fmengine.data.batches import Batch, Prefetcher, Summary, read_batches, summ
 from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.dataset import Dataset, paired
 from fmengine.data.prepare import Prepared, prepare
-from fmengine.data.sources import open_dataset, open_training_set
+from fmengine.data.sources import open_dataset
 
 __all__ = [
     "Batch",
@@ -14,7 +14,6 @@ __all__ = [
     "Prepared",
     "Summary",
     "open_dataset",
-    "open_training_set",
     "paired",
     "prepare",
     "read_batches",

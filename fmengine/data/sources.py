@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fmengine.config import DataConfig
 from fmengine.config.schema import MOST_SIDE
 from fmengine.data.archives import PARQUET, TARS, ZipFiles, open_shards
 from fmengine.data.arrays import IMAGES, ArrayDataset, Shard, StoredArray, read_npy, read_npz
-from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.cifar import find_batch_files, is_batch_file, read_archive, read_batch_files
 from fmengine.data.dataset import Dataset, Request
 from fmengine.data.decode import SUFFIXES
@@ -36,14 +34,6 @@ _DAMAGE = (
     *(OSError, ValueError, EOFError, NotImplementedError),
     *(pickle.UnpicklingError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
-
-
-def open_training_set(config: DataConfig) -> Dataset:
-    if config.kind == "checkerboard":
-        return Checkerboard()
-    if not config.path:
-        raise FmengineError("No training data is named. Add --set data.path=path/to/images.")
-    return open_dataset(config.path, config.image_size, config.channels)
 
 
 def open_dataset(
