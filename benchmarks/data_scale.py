@@ -130,32 +130,38 @@ def measure(task: str, source: Path) -> dict[str, float]:
     return {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_mb": int(peak_kib) * 1024 / 1e6}
 
 
+def compare(report: harness.Report, task: str, count: int, sources: dict[str, Path], together: bool) -> None:
+    """The first source is the folder."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(sources) if together else 1, spawn, max_tasks_per_child=1) as processes:
+        results = list(processes.map(partial(measure, task), sources.values()))
+    for kind, result in zip(sources, results, strict=True):
+        clock = "cpu_seconds" if together else "seconds"
+        report.add(task=task, source=kind, files=count, **result, speed_vs_folder=results[0][clock] / result[clock])
+
+
 def main() -> None:
     flags = harness.parser(__doc__)
     flags.add_argument("--counts", type=int, nargs="+", default=[2000, 20_000], help="of images in each source")
+    flags.add_argument(
+        "--together", action="store_true", help="on a busy machine: read all sources at once, and compare CPU time"
+    )
     arguments = flags.parse_args()
     report = harness.Report(arguments.json, arguments.budget)
-    cases = [(kind, count, ["epoch", "prepare"]) for count in arguments.counts for kind in SOURCES]
-    cases += [("folder", count, ["start"]) for count in (64, 1_281_167 if arguments.slow else 128_000)]
-    of_folder: dict[tuple[str, int], dict[str, float]] = {}
+    cases = [([*SOURCES], count, ["epoch", "prepare"]) for count in arguments.counts]
+    cases += [(["folder"], count, ["start"]) for count in (64, 1_281_167 if arguments.slow else 128_000)]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         copies = shutil.copytree(jpegs.find_or_make(scratch)[0], scratch / "originals", copy_function=shutil.copyfile)
         originals = sorted(file for file in copies.rglob("*") if file.is_file())
-        for kind, count, tasks in [("folder", 16, ["prepare"])] if arguments.rehearse else cases:
+        for kinds, count, tasks in [(["folder"], 16, ["prepare"])] if arguments.rehearse else cases:
             if report.seconds_left <= 0:
                 break
-            with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                source = SOURCES[kind](Path(folder), name_files(originals, count))
+            with tempfile.TemporaryDirectory(dir=scratch) as case:
+                files = name_files(originals, count)
+                sources = {kind: SOURCES[kind](Path(tempfile.mkdtemp(dir=case)), files) for kind in kinds}
                 for task in tasks:
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                        result = process.submit(measure, task, source).result()
-                    base = of_folder.setdefault((task, count), result)
-                    speeds = {
-                        "vs_folder": base["seconds"] / result["seconds"],
-                        "vs_folder_by_cpu": base["cpu_seconds"] / result["cpu_seconds"],
-                    }
-                    report.add(task=task, source=kind, files=count, **result, **speeds)
+                    compare(report, task, count, sources, arguments.together)
     print(harness.table(report.rows))
 
 

@@ -401,7 +401,11 @@ class ParquetFiles(ImageFiles):
                 column = _image_column(parquet.schema_arrow, file, warn=file is self._files[0])
                 label_column, class_names[file] = _label_column(parquet.schema_arrow)
                 counts.append(parquet.metadata.num_rows)
-                values += parquet.read([label_column])[0].to_pylist() if label_column else [None] * counts[-1]
+                values += (
+                    parquet.read([label_column], use_threads=False)[0].to_pylist()
+                    if label_column
+                    else [None] * counts[-1]
+                )
                 folder = cache / _identity(file)
                 for number in range(parquet.num_row_groups):
                     rows = parquet.metadata.row_group(number).num_rows
@@ -494,6 +498,7 @@ def _parquet(file: Path) -> Iterator[Any]:
     try:
         with pyarrow.OSFile(os.fsencode(file)) as source:
             yield ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+        pyarrow.default_memory_pool().release_unused()  # or each reading thread hoards the pages that it has freed
     except (pyarrow.ArrowException, OSError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise FmengineError(f"Cannot read {file}: {reason}. Check the disk, or download or save it again.") from None
