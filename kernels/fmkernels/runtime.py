@@ -59,9 +59,19 @@ def define_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[P, R]],
     return decorate
 
 
+def transformed() -> bool:
+    """Whether forward-mode AD or a transform of torch.func is at work, which needs plain ops to see into."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def differentiates_backward() -> bool:
+    """In a backward pass: whether that pass is itself being differentiated, in either mode."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
 def refuse_double_backward() -> None:
     """Call first in a backward pass: its kernels record no graph, so a second derivative would be silently wrong."""
-    if torch.is_grad_enabled():
+    if differentiates_backward():
         raise ValueError("the fused kernels have no second derivative; use backend='reference' with create_graph=True")
 
 

@@ -1,7 +1,13 @@
 """Attention in plain PyTorch, and the views between packed tokens and heads."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fmkernels.runtime import differentiates_backward, transformed
 
 
 def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -16,5 +22,30 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def attention_reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(q kᵀ / √D) v, by whichever back end PyTorch prefers."""
-    return F.scaled_dot_product_attention(q, k, v)
+    """softmax(q kᵀ / √D) v, by whichever back end PyTorch prefers, or by plain ops for a derivative that it lacks."""
+    if torch.compiler.is_compiling():
+        return F.scaled_dot_product_attention(q, k, v)
+    if transformed():
+        return _unfused(q, k, v)
+    out = F.scaled_dot_product_attention(q, k, v)
+    return _TwiceDifferentiable.apply(out, q, k, v) if out.requires_grad else out
+
+
+def _unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes the gradient on to the fused op, unless it will be differentiated: then it goes round by the plain ops."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *qkv: Tensor) -> Tensor:
+        ctx.save_for_backward(*qkv)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        if not differentiates_backward():
+            return d_out, None, None, None
+        return None, *torch.func.vjp(_unfused, *(each.to(d_out.dtype) for each in ctx.saved_tensors))[1](d_out)
