@@ -65,5 +65,8 @@ def trace_network(network: nn.Module, config: Config, step: str, batch: int = BA
     def likelihood() -> None:
         torch.autograd.grad(objective.velocity(network, x.requires_grad_(), t, cond), x, torch.empty_like(x))
 
+    work = {"train": train, "sample": sample, "likelihood": likelihood}[step]
     with torch.enable_grad():
-        return trace({"train": train, "sample": sample, "likelihood": likelihood}[step], network.parameters())
+        if step != "train":
+            work()  # a solve's first evaluation prepares the weights for all the others
+        return trace(work, network.parameters())

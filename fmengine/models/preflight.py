@@ -14,6 +14,8 @@ from fmengine.errors import FmengineError
 from fmengine.models.build import meta_inputs, meta_network
 from fmengine.models.layers import Conv, Norm
 from fmengine.models.unet import AttentionBlock
+from fmkernels.fp8_conv import has_fp8, notes
+from fmkernels.fp8_conv.op import quantise_gradient
 from fmkernels.runtime import record_launches, use_triton
 
 # Relative, in norm: a few roundings of each format. A wrong kernel is off by tens of percent.
@@ -62,37 +64,72 @@ def list_calls(config: Config, batch: int) -> list[Call]:
     return list(calls.values())
 
 
-def _describe(module: nn.Module, h: Any, *_: Any, **tensors: Tensor | None) -> Call | None:
+def _describe(module: nn.Module, h: Any, residual: Any = None, *_: Any, **tensors: Tensor | None) -> Call | None:
     if isinstance(module, Norm):
         tensors |= {"x": h.x, "x_bias": h.bias, "residual": h.residual, "weight": module.weight, "bias": module.bias}
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if tensor is not None}
-        return Call(
-            partial(_norm, groups=module.groups, **module.options), shapes, module.options.get("quantise", False)
-        )
+        op = partial(_norm, groups=module.groups, from_fp8=h.from_fp8, x_bias_added=h.added, **module.options)
+        return Call(op, shapes, h.from_fp8 or module.options.get("quantise", False))
     if isinstance(module, AttentionBlock):
         batch, channels, height, width = h.x.shape
         return Call(partial(_attention, heads=module.heads), {"qkv": (batch, height * width, 3 * channels)})
     if isinstance(module, Conv) and module.kernels.fp8:
-        return Call(
-            _fp8_conv, {"x": tuple(h.out.shape), "weight": tuple(module.weight.permute(0, 3, 1, 2).shape)}, True
-        )
+        shapes = {"x": tuple(h.out.shape), "weight": tuple(module.weight.permute(0, 3, 1, 2).shape)}
+        if module.may_add and residual is not None:
+            shapes |= {"bias": tuple(module.bias.shape), "residual": tuple(residual.shape)}
+        return Call(_fp8_conv, shapes, True)
     return None
 
 
-def _norm(**arguments: Any) -> tuple[Tensor, ...]:
-    out, shortcut, fork, quantised = fmkernels.fused_norm(**arguments)
+def _norm(x: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    if arguments["from_fp8"] and arguments["backend"] != "reference" and has_fp8(x.device):
+        x.register_hook(_as_a_convolution_reads)
+    out, shortcut, fork, quantised = fmkernels.fused_norm(x, **arguments)
     if quantised is not None:
-        out = out.clone()
-        out.detach().copy_(quantised)  # the values of one with the gradient of the other
-    return (out,) if shortcut is None or fork is None else (out, shortcut, fork)
+        out = _Fp8Reader.apply(out, quantised)
+    if shortcut is None or fork is None:
+        return (out,)
+    for path in (shortcut, fork) if arguments["from_fp8"] else ():
+        path.register_hook(_as_a_norm_writes)
+    return out, shortcut, fork
+
+
+class _Fp8Reader(torch.autograd.Function):
+    """In place of the convolution after a norm: gives its FP8 values, and checks those that it makes again."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, quantised: Tensor) -> Tensor:
+        ctx.remake, ctx.values = notes.read(out).remake, quantised.float()
+        return quantised.to(out.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        if ctx.remake:
+            remake, *sources = ctx.remake
+            if not _relative_error(remake(*sources, d_out), ctx.values) <= FP8_TOLERANCE:
+                raise ValueError("the output that it makes again is not the one that the forward pass wrote")
+        return d_out, None
+
+
+def _as_a_convolution_reads(gradient: Tensor) -> Tensor:
+    rounded, scales = quantise_gradient(gradient)
+    return (rounded.float() * scales.view(-1, 1, 1, 1)).to(gradient.dtype)
+
+
+def _as_a_norm_writes(gradient: Tensor) -> None:
+    notes.leave(gradient, notes.Notes(peaks=gradient.float().abs().amax((1, 2, 3))))
 
 
 def _attention(**arguments: Any) -> tuple[Tensor, ...]:
     return (fmkernels.packed_attention(**arguments),)
 
 
-def _fp8_conv(**arguments: Any) -> tuple[Tensor, ...]:
-    return (fmkernels.fp8_conv3x3(**arguments),)
+def _fp8_conv(bias: Tensor | None = None, residual: Tensor | None = None, **arguments: Any) -> tuple[Tensor, ...]:
+    if bias is None or residual is None:
+        return (fmkernels.fp8_conv3x3(**arguments),)
+    # Sized like the product of unit weights, or a fault in adding them would pass for its rounding.
+    size = arguments["weight"][0].numel() ** 0.5
+    return (fmkernels.fp8_conv3x3(**arguments, add=(bias * size, residual * size)),)
 
 
 def _compare(call: Call, backend: str, device: torch.device, dtype: torch.dtype) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from fmengine.config import ModelConfig
 from fmengine.errors import FmengineError
 from fmengine.flow import Condition
 from fmengine.models.layers import Conv, Head, Kernels, Norm, Projection, Stem, Sum, UpConv, sinusoid
+from fmkernels.runtime import transformed
 
 # An encoder block leaves its input for the decoder, and so does a "down" block. A decoder block takes one back.
 Role = Literal["encoder", "down", "middle", "decoder", "up"]
@@ -28,10 +30,10 @@ class ResBlock(nn.Module):
         first, second = kernels.for_conv(inputs, outputs), kernels.for_conv(outputs, outputs)
         norm = partial(Norm, groups=model.groups, backend=kernels.backend, activation="silu")
         self.norm1 = norm(inputs, pool=role == "down", keep_input=True, quantise=first.fp8 and role != "up")
-        self.conv1 = UpConv(inputs, outputs) if role == "up" else Conv(inputs, outputs, first)
+        self.conv1 = UpConv(inputs, outputs, kernels) if role == "up" else Conv(inputs, outputs, first)
         self.norm2 = norm(outputs, quantise=second.fp8 and not self.dropout)
         self.conv2 = Conv(outputs, outputs, second, zero=True)
-        self.shortcut = Projection(inputs, outputs) if inputs != outputs else None
+        self.shortcut = Projection(inputs, outputs, kernels) if inputs != outputs else None
 
     def forward(self, h: Sum, scale: Tensor, shift: Tensor, skip: Tensor | None) -> tuple[Sum, Tensor]:
         """The block's output, and its input added up."""
@@ -39,11 +41,10 @@ class ResBlock(nn.Module):
         second = self.norm2(self.conv1(first), scale=scale, shift=shift)
         if self.dropout and self.training:
             second = second._replace(out=F.dropout(second.out, self.dropout))
-        h = self.conv2(second)
         if self.shortcut is None:
-            return Sum(h.x, h.bias, first.shortcut), first.fork
+            return self.conv2(second, first.shortcut), first.fork
         shortcut = self.shortcut(first.shortcut)
-        return Sum(h.x, h.bias + shortcut.bias, shortcut.x), first.fork
+        return self.conv2(second, shortcut.x, shortcut.bias), first.fork
 
 
 class AttentionBlock(nn.Module):
@@ -54,7 +55,7 @@ class AttentionBlock(nn.Module):
         self.heads, self.backend = channels // head_channels, kernels.backend
         self.norm = Norm(channels, groups, kernels.backend, keep_input=True)
         self.qkv = nn.Linear(channels, 3 * channels)
-        self.projection = Projection(channels, channels, zero=True)
+        self.projection = Projection(channels, channels, kernels, zero=True)
 
     def forward(self, h: Sum) -> Sum:
         normed = self.norm(h)
@@ -112,13 +113,16 @@ class UNet(nn.Module):
         self.time = nn.Sequential(nn.Linear(model.channels, features), nn.SiLU(), nn.Linear(features, features))
         self.labels = condition.embedding(features)
         blocks = nn.ModuleList(build_blocks(model, sides, kernels))
+        for block, following in pairwise(blocks):
+            if isinstance(block, ResBlock) and isinstance(following, ResBlock):
+                block.conv2.may_add = following.role != "decoder"
         # One matmul gives every block's scale and shift.
         self.modulation_widths = [block.outputs for block in blocks if isinstance(block, ResBlock) for _ in range(2)]
         self.modulation = nn.Linear(features, sum(self.modulation_widths))
-        self.stem = Stem(channels + condition.image_channels, width)
+        self.stem = Stem(channels + condition.image_channels, width, kernels)
         self.blocks = blocks
         self.norm = Norm(width, model.groups, kernels.backend, activation="silu")
-        self.head = Head(width, channels, zero=True)
+        self.head = Head(width, channels, kernels, zero=True)
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         self._check(x, t, cond)
@@ -149,11 +153,12 @@ class UNet(nn.Module):
         return F.silu(embedding)
 
     def _run(self, block: nn.Module, h: Sum, *rest: Tensor | None) -> Any:
-        if not (self.model.activation_checkpointing and torch.is_grad_enabled()):
+        if not (self.model.activation_checkpointing and torch.is_grad_enabled()) or transformed():
             return block(h, *rest)
         # Flattened, since checkpoint saves, and shows to saved-tensor hooks, only top-level tensors.
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.model.dropout > 0}
-        return checkpoint(lambda *flat: block(Sum(*flat[:3]), *flat[3:]), *h, *rest, **options)
+        fields = len(h)
+        return checkpoint(lambda *flat: block(Sum(*flat[:fields]), *flat[fields:]), *h, *rest, **options)
 
     def _check(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
         """Shapes only: reading a value would stall the device."""

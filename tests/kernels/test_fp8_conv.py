@@ -8,8 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from fmkernels.fp8_conv import fp8_conv3x3, has_fp8
+from fmkernels import fused_norm
+from fmkernels.fp8_conv import fp8_conv3x3, has_fp8, notes, prepare_filters
+from fmkernels.fp8_conv.op import quantise_gradient
 from fmkernels.fp8_conv.rounding import E4M3, quantise, to_e4m3
+from fmkernels.norm import launchers
+from fmkernels.norm.tiling import Tiling
+from fmkernels.runtime import record_launches
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # Hopper's FP8 tensor cores keep fewer bits in their sums than float32 has; the interpreter's keep all.
@@ -111,6 +116,65 @@ def test_input_is_not_read_when_given_rounded(backend):
     assert_within(1e-6, got, fp8(backend, x, weight, d_out))
 
 
+@both_backends
+def test_adds_a_bias_and_a_residual_with_filters_made_beforehand(backend):
+    x, weight, d_out = (torch.randint_like(each, -2, 3) for each in problem(3, 32, 160, 7, 9))
+    leaves = [each.requires_grad_() for each in (x, weight, torch.randn(160, device=DEVICE), torch.randn_like(d_out))]
+    out = fp8_conv3x3(x, weight, None, backend, add=leaves[2:], filters=prepare_filters(weight, backend, True))
+    want = F.conv2d(*(each.double() for each in leaves[:3]), padding=1) + leaves[3]
+    assert_within(1e-6, *([each, *torch.autograd.grad(each, leaves, d_out.to(each))] for each in (out, want)))
+
+
+@pytest.fixture
+def two_passes(monkeypatch):
+    """On a small image, in two slabs and two splits."""
+    monkeypatch.setattr(launchers, "BACKWARD", lambda *_: Tiling(rows=8, lanes=16, warps=1, span=12))
+
+
+def norm_of(x, **options):
+    gain = torch.linspace(-3, 1, 32, device=DEVICE)
+    return fused_norm(x, 2, gain, gain, activation="silu", **options)
+
+
+@pytest.mark.parametrize("case", ["one pass", "two passes", "pooled", "paths unknown"])
+def test_a_norm_prepares_the_gradient_of_the_convolution_before_it(case, request):
+    if case != "one pass":
+        request.getfixturevalue("two_passes")
+    x, pool, paths_noted = problem(3, width=6)[0].requires_grad_(), case == "pooled", case != "paths unknown"
+    outputs = norm_of(x, keep_input=True, pool=pool, from_fp8=True, backend="triton")[:3]
+    sizes = torch.tensor([[1e-9, 0, 0], [1, 1e3, 1], [1, 1, 1e6]], device=DEVICE)  # each term leads in one sample
+    seeds = [torch.randn_like(out) * size.view(3, 1, 1, 1) for out, size in zip(outputs, sizes.T, strict=True)]
+    for seed in seeds[1:] if paths_noted else ():
+        notes.leave(seed, notes.Notes(peaks=seed.abs().amax((1, 2, 3))))
+    (dx,) = torch.autograd.grad(outputs, x, seeds)
+    assert torch.equal(notes.read(dx).peaks, dx.abs().amax((1, 2, 3)))
+    with record_launches() as launches:
+        rounded, scales = quantise_gradient(dx)
+    assert len(launches) == (0 if case in ("two passes", "pooled") else 1)
+    assert torch.equal(rounded.float(), quantise(dx / scales.view(3, 1, 1, 1)).float())
+    assert_within(0.03, rounded.float() * scales.view(3, 1, 1, 1), dx)
+
+    dx *= 1e3  # as a hook might, or autograd in adding another gradient
+    rounded, scales = quantise_gradient(dx)
+    assert_within(0.03, rounded.float() * scales.view(3, 1, 1, 1), dx)
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+def test_a_norm_makes_its_output_again_for_the_weight_gradient(readers, two_passes):
+    def convolve(x, weight, backend):
+        normed = norm_of(x, quantise=True, backend=backend)
+        return sum(fp8_conv3x3(normed.out, weight, normed.quantised, backend) for _ in range(readers))
+
+    tensors, saved = problem(1, width=6), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each)
+    with record_launches() as launches, hooks:
+        got = results(lambda *inputs: convolve(*inputs, "triton"), *tensors)
+    assert E4M3 not in saved
+    # Two gradients add up to a new one, which needs a first pass of its own.
+    assert sum(launch.name == "norm_backward_sums" for launch in launches) == {1: 1, 2: 3}[readers]
+    assert_within(max(SUM_ERROR, 2e-3), got, results(lambda *inputs: convolve(*inputs, "reference"), *tensors))
+
+
 def test_contiguous_tensors_give_the_same_result():
     tensors = problem()
     assert_within(SUM_ERROR, fp8("triton", *(x.contiguous() for x in tensors)), fp8("triton", *tensors))
@@ -135,6 +199,8 @@ def test_bad_arguments_are_refused():
         fp8_conv3x3(x, weight.half())
     with pytest.raises(ValueError, match="quantised must be"):
         fp8_conv3x3(x, weight, quantised=x)
+    with pytest.raises(ValueError, match="add must be"):
+        fp8_conv3x3(x, weight, add=(x.new_zeros(32), x[:1]))
 
 
 @pytest.mark.gpu

@@ -13,11 +13,17 @@ from triton.runtime import interpreter
 import fmkernels
 from fmkernels.fp8_conv import has_fp8
 from fmkernels.fp8_conv.rounding import quantise
-from fmkernels.norm import launchers, tiling
+from fmkernels.norm import cpu, launchers, tiling
 from fmkernels.runtime import INTERPRETED, record_launches
 
 BACKENDS = ["triton", "reference", "auto"]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+@pytest.fixture(autouse=True)
+def both_cpu_paths(monkeypatch):
+    """So that these small cases fall on either side."""
+    monkeypatch.setattr(cpu, "SMALL", 2**12)
 
 
 def draw(device, shape, dtype=torch.float32, skip=0, residual=0, vectors="x_bias weight bias scale shift", seed=0):
@@ -93,6 +99,8 @@ CASES = {
     "join in two passes": ((2, 40, 18, 20), 3, {"residual": 2, "skip": 32}, {"keep_input": True, "activation": "silu"}),
     "odd join": ((2, 7, 3, 3), 2, {"skip": 5}, {}),
     "pool": ((2, 24, 18, 22), 4, {"residual": 1}, {"pool": True, "keep_input": True, "activation": "silu"}),
+    "nothing to add": ((2, 8, 4, 4), 2, {"vectors": "weight bias"}, {"keep_input": True}),
+    "nothing to add, pooled": ((2, 8, 4, 4), 2, {"vectors": "weight bias"}, {"keep_input": True, "pool": True}),
     "pool alone": ((2, 8, 2, 2), 2, {}, {"pool": True}),
 }
 
@@ -135,6 +143,22 @@ def test_float16_with_float32_parameters(device, case, backend):
     assert_matches_oracle(inputs, backend, groups=groups, **options)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_bias_that_is_added_already_still_gets_its_gradient(device, backend):
+    def norm(x, x_bias, **rest):
+        return fmkernels.fused_norm(x + x_bias.detach()[:, None, None], x_bias=x_bias, x_bias_added=True, **rest)
+
+    assert_matches_oracle(draw(device, (2, 8, 4, 4)), backend, function=norm, groups=2, keep_input=True)
+
+
+def test_a_misaligned_input_is_not_read_in_vectors(device):
+    inputs = draw(device, (1, 8, 4, 4), skip=8)
+    inputs["skip"] = inputs["x"].new_empty(129)[1:].view(1, 4, 4, 8).permute(0, 3, 1, 2).copy_(inputs["skip"])
+    with record_launches() as launches:
+        assert_matches_oracle(inputs, groups=2)
+    assert launches[0].kwargs["ALIGN"] == 1
+
+
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 2)])
 def test_unused_outputs(device, used):
     assert_matches_oracle(draw(device, (1, 8, 4, 4)), groups=2, keep_input=True, pool=True, used=used)
@@ -144,6 +168,7 @@ def test_every_launch_setting_that_a_sweep_may_choose(device, monkeypatch):
     inputs = draw(device, (1, 16, 8, 10), residual=2, skip=8)
     settings = {*tiling.FORWARD.candidates(80, 8, False, torch.float32)}
     settings |= {*tiling.FORWARD.candidates(4096, 8, False, torch.float32)}
+    settings |= {tiling.BACKWARD.default(80, 8, False, torch.float32)}
     settings.add(tiling.Tiling(rows=4, lanes=32, warps=1, span=1))  # the most splits, some of them empty
     for setting in settings:
         for direction in ("FORWARD", "BACKWARD"):
@@ -249,6 +274,9 @@ def test_a_second_derivative_is_refused(device, backend):
     x = draw(device, (1, 8, 2, 2))["x"].requires_grad_()
     with pytest.raises(ValueError, match="second derivative"):
         torch.autograd.grad(fmkernels.group_norm(x, 2, None, None, backend=backend).sum(), x, create_graph=True)
+    out = fmkernels.group_norm(x, 2, None, None, backend=backend)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="second derivative"):
+        torch.autograd.grad(out, x, forward_ad.make_dual(x.detach(), x.detach().clone()))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,14 @@ def test_in128_copies_no_activation_and_recomputes_no_convolution():
     assert "norm_backward_parameters" not in {op.name for op in likelihood.ops}
 
 
+def test_fp8_makes_few_passes_of_its_own():
+    counted = trace_step(load_config("in128", ["precision=fp8"]))
+    assert counted.non_matmul_bytes / BATCH <= 2.9e9
+    assert sum(op.bytes_moved for op in counted.ops) / BATCH <= 5.0e9  # so they are gone, not moved into the matmuls
+    assert counted.saved_bytes / BATCH <= 0.4e9
+    assert sum(op.name == "linalg_vector_norm" for op in counted.ops) == 86  # the weights' peaks, and no gradient's
+
+
 def test_the_meta_device_makes_the_launches_that_real_tensors_do(device):
     config = load_config("tiny", ["data.image_size=4", "model.multipliers=[1,1]", "model.groups=4", "kernels=triton"])
     network = build_network(config).to(device).requires_grad_(False)

@@ -1,16 +1,20 @@
 """The networks, against torchcfm's `UNetModel`."""
 
 import copy
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from fmengine.config import load_config
 from fmengine.errors import FmengineError
 from fmengine.models import build_network, layers, load_torchcfm
 from fmengine.models.torchcfm_weights import from_torchcfm
 from fmkernels.fp8_conv import has_fp8
+from fmkernels.norm import cpu, launchers
+from fmkernels.norm.tiling import Tiling
 from fmkernels.runtime import record_launches
 
 SMALL = ["data.image_size=8", "model.channels=64", "model.multipliers=[1,2]", "model.attention_sizes=[4]"]
@@ -149,18 +153,102 @@ def test_fp8_runs_the_inner_convolutions_and_agrees_with_its_emulation(device):
     assert worst_error(actual, emulated) < worst_error(emulated, exact)
 
 
+@pytest.mark.slow
+def test_fp8_with_norms_of_two_passes_and_checkpointing(device):
+    """Here a norm rounds the gradient for the convolution before it, and makes its output again for the one after."""
+    if not has_fp8(device):
+        pytest.skip("no FP8 on this GPU")
+    small = [*SMALLEST, "model.multipliers=[1]", "precision=fp8", "model.activation_checkpointing=true"]
+    exact, emulated = (
+        run(ours(*small, "kernels=reference", each, device=device)) for each in ("precision=fp32", "seed=0")
+    )
+    with pytest.MonkeyPatch.context() as patch, record_launches() as launches:
+        patch.setattr(launchers, "BACKWARD", lambda *_: Tiling(rows=16, lanes=64, warps=4, span=16))
+        actual = run(ours(*small, "kernels=triton", device=device))
+    names = [launch.name for launch in launches]
+    assert names.count("norm_backward_sums") == names.count("norm_backward_apply")
+    assert worst_error(actual, emulated) < worst_error(emulated, exact)
+
+
 def test_padding_the_two_ends_as_on_a_gpu_changes_nothing(monkeypatch):
     plain = run(ours(*SMALLEST))
     monkeypatch.setattr(layers, "_padding", lambda channels, _: -channels % layers.CHANNEL_MULTIPLE)
     assert worst_error(run(ours(*SMALLEST)), plain) < 1e-5
 
 
-def test_frozen_weights_may_change_in_place():
-    network, other = ours(*SMALLEST).requires_grad_(False), randomised(ours(*SMALLEST))
-    before = run(network)
-    network.load_state_dict(other.state_dict())
-    assert torch.equal(run(network)["output"], run(other)["output"])
-    assert not torch.allclose(before["output"], run(network)["output"])
+def field_and_points(*overrides, dtype=torch.float64, side=4):
+    network, generator = ours(*SMALLEST, *overrides).to(dtype), torch.Generator().manual_seed(3)
+    x, direction, probe = torch.randn(3, 2, 3, side, side, generator=generator, dtype=dtype)
+    return network, x, torch.tensor([0.3, 0.9], dtype=dtype), direction, probe
+
+
+def tangent(network, x, t, direction, _):
+    return torch.func.jvp(network, (x, t), (direction, torch.ones_like(t)))[1]
+
+
+def dual_tangent(network, x, t, direction, _):
+    with forward_ad.dual_level():
+        out = network(forward_ad.make_dual(x, direction), forward_ad.make_dual(t, torch.ones_like(t)))
+        return forward_ad.unpack_dual(out).tangent
+
+
+def curvature(network, x, t, direction, probe):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(torch.autograd.grad(network(x, t), x, probe, create_graph=True), x, direction)[0]
+
+
+def by_differences(derivative, side, *overrides):
+    network, x, t, direction, probe = field_and_points("kernels=reference", *overrides, side=side)
+
+    def at(step):
+        if derivative is not curvature:
+            return network(x + step * direction, t + step)
+        moved = (x + step * direction).requires_grad_()
+        return torch.autograd.grad(network(moved, t), moved, probe)[0]
+
+    return (at(1e-6) - at(-1e-6)) / 2e-6
+
+
+@pytest.mark.parametrize("derivative", [tangent, dual_tangent, curvature])
+@pytest.mark.parametrize("override, side", [("seed=0", 4), ("model.activation_checkpointing=true", 5)])
+def test_the_reference_has_every_derivative(derivative, override, side):
+    network, *points = field_and_points("kernels=reference", override, side=side)
+    expected = by_differences(derivative, side)
+    for trainable in (True, False):
+        assert worst_error({0: derivative(network.requires_grad_(trainable), *points)}, {0: expected}) < 1e-6
+
+
+def test_a_loss_on_a_tangent_or_a_gradient_trains_the_weights():
+    network, x, t, direction, probe = field_and_points("kernels=reference")
+    weight = network.blocks[0].conv1.weight
+    change = torch.randn_like(weight)
+
+    def loss():
+        leaf = x.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(network(leaf, t), leaf, probe, create_graph=True)
+        return gradient.square().sum() + tangent(network, x, t, direction, probe).square().sum()
+
+    slope, ends = (torch.autograd.grad(loss(), weight)[0] * change).sum(), []
+    for step in (1e-7, -2e-7):
+        weight.data += step * change
+        ends.append(loss())
+    torch.testing.assert_close(slope, (ends[0] - ends[1]) / 2e-7, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("derivative", [tangent, dual_tangent, curvature])
+@pytest.mark.parametrize("override", ["kernels=auto", "kernels=triton", "precision=fp8", "large norms"])
+def test_elsewhere_a_derivative_is_right_or_raises(derivative, override, device, monkeypatch):
+    if override == "large norms":
+        monkeypatch.setattr(cpu, "SMALL", 0)
+    overrides = ["model.multipliers=[1]", *[override] * ("=" in override)]
+    network, *points = field_and_points(*overrides)
+    try:
+        actual = derivative(network.float().to(device), *(each.float().to(device) for each in points))
+    except (ValueError, RuntimeError) as error:  # NotImplementedError is a RuntimeError
+        assert re.search("second derivative|jvp|functorch", str(error))
+        assert device.type == "cuda" or override != "kernels=auto"
+    else:
+        assert worst_error({0: actual.cpu()}, {0: by_differences(derivative, 4, overrides[0])}) < 1e-3
 
 
 def test_the_mlp_has_five_hidden_layers_of_512_and_depends_on_time():
@@ -193,15 +281,3 @@ def test_a_real_network_on_the_kernels(dtype, tolerance):
         network = build_network(load_config("cifar10")).to(dtype)
     network.load_state_dict(reference.state_dict())
     assert worst_error(run(network, side=32), run(reference, side=32)) < tolerance
-
-
-@pytest.mark.gpu
-def test_a_captured_graph_follows_new_weights():
-    network = ours(device="cuda").requires_grad_(False).bfloat16()
-    x, t = torch.randn(2, 3, 16, 16, device="cuda"), torch.rand(2, device="cuda")
-    network(x, t)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = network(x, t)
-    randomised(network)
-    graph.replay()
-    torch.testing.assert_close(out, network(x, t), atol=0.03, rtol=0.03)

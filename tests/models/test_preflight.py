@@ -1,5 +1,8 @@
 """The comparison of kernels with their references before a job."""
 
+import inspect
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -11,6 +14,7 @@ from fmkernels.attention import op as attention_op
 from fmkernels.fp8_conv import has_fp8
 from fmkernels.fp8_conv import op as fp8_op
 from fmkernels.norm import launchers
+from fmkernels.norm.tiling import Tiling
 
 
 def config(*overrides):
@@ -52,6 +56,44 @@ def test_a_wrong_kernel_is_named(device, monkeypatch, module, kernel, factor):
     monkeypatch.setattr(module, "launch", spoiled)
     with pytest.raises(FmengineError, match=rf"{kernel}\b.* is off by .*kernels=reference"):
         check_kernels(config("precision=fp8" if module is fp8_op else "seed=0"), device, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "argument"),
+    [
+        (None, None),
+        ("norm_backward_sums", "lead_ptr"),
+        ("norm_backward_sums", "out_ptr"),
+        ("norm_backward_apply", "rounded_ptr"),
+        ("norm_backward_apply", "scale_ptr"),
+        ("norm_backward_apply", "peak_ptr"),
+        ("norm_backward", "peak_ptr"),
+        ("fp8_convolve", "bias_ptr"),
+        ("fp8_convolve", "residual_ptr"),
+    ],
+)
+def test_what_norms_and_fp8_convolutions_do_for_each_other_is_checked(device, monkeypatch, kernel, argument):
+    if not has_fp8(device):
+        pytest.skip("no FP8 on this GPU")
+
+    def spoiled(function, grid, *args, **kwargs):
+        """The kernel gets zeros to read, or its writes are lost."""
+        tensor = dict(zip(inspect.signature(function.fn).parameters, args, strict=False)).get(argument)
+        if function.fn.__name__ == kernel and tensor is not None:
+            args = [torch.zeros_like(each) if each is tensor else each for each in args]
+            if argument not in ("bias_ptr", "residual_ptr"):
+                tensor.zero_()
+        runtime.launch(function, grid, *args, **kwargs)
+
+    for module in (launchers, fp8_op):
+        monkeypatch.setattr(module, "launch", spoiled)
+    if kernel != "norm_backward":
+        monkeypatch.setattr(launchers, "BACKWARD", lambda *_: Tiling(rows=4, lanes=64, warps=1, span=4))
+    calls = preflight.list_calls(config("precision=fp8", "model.groups=4"), batch=1)
+    with pytest.raises(FmengineError, match=kernel) if kernel else nullcontext():
+        for call in calls:
+            if call.fp8 and (kernel == "fp8_convolve") == ("x_bias" not in call.shapes):
+                preflight._compare(call, "triton", device, torch.float32)
 
 
 def check_first_norm_in_bfloat16(device, *overrides):

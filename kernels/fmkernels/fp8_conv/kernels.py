@@ -7,7 +7,7 @@
 import triton
 import triton.language as tl
 
-from fmkernels.fp8_conv.rounding import load_scale, to_e4m3
+from fmkernels.fp8_conv.rounding import scale_on_device, to_e4m3
 
 
 @triton.jit
@@ -21,11 +21,12 @@ def _taps_inside(pixel, pixels, height, width):
     return tl.where(column == width - 1, taps & 0b011011011, taps)
 
 
-@triton.jit(do_not_specialize=["scale_stride", "pixels", "height", "width"])
+@triton.jit(do_not_specialize=["bias_ptr", "pixels", "height", "width"])
 def fp8_convolve(
     x_ptr,  # [N, height, width, inputs] e4m3
     weight_ptr,  # [outputs, 3, 3, inputs] e4m3
-    scale_ptr, scale_stride,  # [N] float32: multiplies each sample's result
+    weight_scale_ptr, x_scale_ptr,  # float32: one, and [N] or None
+    bias_ptr, residual_ptr,  # [outputs] and like out, added to the result; or both None
     out_ptr,  # [N, height, width, outputs], written
     pixels, height, width, inputs, outputs,  # pixels = N * height * width; STEP divides inputs
     PIXELS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
@@ -51,17 +52,22 @@ def fp8_convolve(
         weight = tl.load(weight_ptr + (tap * inputs + channel) + weight_offsets)
         total = tl.dot(x, weight, total)
 
-    stored = first_pixel + rows < pixels
-    scale = tl.load(scale_ptr + (first_pixel + rows) // (height * width) * scale_stride, mask=stored, other=0.0)
-    out_ptr += first_pixel.to(tl.int64) * outputs
+    stored, scale = first_pixel + rows < pixels, tl.load(weight_scale_ptr)
+    if x_scale_ptr is not None:
+        scale = scale * tl.load(x_scale_ptr + (first_pixel + rows) // (height * width), mask=stored, other=0.0)
     out = (total * scale).to(out_ptr.dtype.element_ty)
-    tl.store(out_ptr + (rows * outputs + columns), out, mask=stored & (columns < outputs))
+    start, offsets, mask = first_pixel.to(tl.int64) * outputs, rows * outputs + columns, stored & (columns < outputs)
+    if residual_ptr is not None:
+        bias = tl.load(bias_ptr + columns, mask=columns < outputs, other=0.0).to(tl.float32)
+        residual = tl.load(residual_ptr + start + offsets, mask=mask, other=0.0).to(tl.float32)
+        out = (out.to(tl.float32) + bias + residual).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + start + offsets, out, mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["peak_ptr"])
 def fp8_quantise_samples(
     x_ptr,  # [N, size]
-    peak_ptr,  # [N]: each sample's largest magnitude
+    peak_ptr,  # [N]: at least each sample's largest magnitude
     out_ptr,  # [N, size] e4m3, written
     scale_ptr,  # [N] float32, written: x ≈ out * scale
     size,
@@ -71,7 +77,7 @@ def fp8_quantise_samples(
     sample, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     offsets = block * BLOCK + tl.arange(0, BLOCK)
     start = sample.to(tl.int64) * size
-    scale = load_scale(peak_ptr + sample)
+    scale = scale_on_device(tl.load(peak_ptr + sample).to(tl.float32))
     x = tl.load(x_ptr + start + offsets, mask=offsets < size, other=0.0).to(tl.float32)
     tl.store(out_ptr + start + offsets, to_e4m3(x * (1.0 / scale)), mask=offsets < size)
     tl.store(scale_ptr + sample, scale, mask=block == 0)

@@ -48,9 +48,9 @@ def scale_for(peak: Tensor) -> Tensor:
 
 
 @triton.jit
-def load_scale(peak_ptr):
-    """`scale_for` on the device."""
-    return tl.maximum(_binade(tl.load(peak_ptr).to(tl.float32)), _SMALLEST_PEAK) * (1 / 128)
+def scale_on_device(peak):
+    """`scale_for`, of a float32."""
+    return tl.maximum(_binade(peak), _SMALLEST_PEAK) * (1 / 128)
 
 
 @triton.jit

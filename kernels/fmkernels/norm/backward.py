@@ -9,6 +9,10 @@ Its first `x_channels` go to `dx_ptr` and the rest to `d_skip_ptr`. POOLED says 
 
 With `keep_sums`, `sums_ptr`, [N, splits, 3, channels] float32, gets each split's Σdz, Σdz·centred·rstd and Σd_input.
 All the parameters' gradients follow from those, in a fixed order and with no atomics.
+
+The pointers that serve FP8 convolutions are None otherwise. For the convolution before the norm, `peak_ptr`, [N], is
+raised to d_input's largest magnitudes. Two passes can round d_input for it too: the first raises `lead_ptr` to the
+peaks of multiplier·dz, from which the second takes a scale. For the convolution after, the first remakes the output.
 """
 
 # Triton compiles annotations into a kernel's signature, so only constants carry them.
@@ -18,6 +22,7 @@ All the parameters' gradients follow from those, in a fixed order and with no at
 import triton
 import triton.language as tl
 
+from fmkernels.fp8_conv.rounding import scale_on_device, to_e4m3
 from fmkernels.norm.tiles import (
     aligned,
     halved,
@@ -34,6 +39,10 @@ from fmkernels.norm.tiles import (
     to_groups,
 )
 from fmkernels.norm.tiling import SIZES
+
+# d_input's peak is known only once it is written, so its scale comes from an estimate that leaves out level and slope.
+# Those take a projection away from multiplier·dz, and seldom raise its peak. This leaves room for seven times as much.
+_HEADROOM = tl.constexpr(4.0)
 
 
 @triton.jit
@@ -61,7 +70,7 @@ def _load_gradient(ptr, sizes, place, rows, mask, POOLED: tl.constexpr):
 
 @triton.jit
 def _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED: tl.constexpr):
-    """centred and dz. Where masked, dz is zero and centred is finite."""
+    """centred, dz and the output before any pooling. Where masked, dz is zero and centred is finite."""
     pixels, _, channels, _ = sizes
     centre, multiplier, offset, _ = table
     centred = load_tile(input_ptr, place.sample, rows, pixels, place.channel, channels, mask) - centre[None, :]
@@ -70,7 +79,26 @@ def _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOL
     if silu:
         gate = sigmoid(z)
         dz *= gate * (1.0 + z * (1.0 - gate))
-    return centred, dz
+        z *= gate
+    return centred, dz, z
+
+
+@triton.jit
+def _magnitudes(tile):
+    """As int32: they keep their order, and NaN is the largest."""
+    return tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _peaks(tile):
+    """Over each run of eight lanes. A thread holds such a run, so this takes few registers and no exchange."""
+    return tl.max(tl.reshape(_magnitudes(tile), [tile.shape[0], tile.shape[1] // 8, 8]), 2)
+
+
+@triton.jit
+def _raise_peak(peak_ptr, place, peaks):
+    """A maximum is the same in any order of programs, so results still repeat."""
+    tl.atomic_max(peak_ptr + place.sample, tl.max(peaks), sem="relaxed")
 
 
 @triton.jit
@@ -107,10 +135,10 @@ def _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, POOLED: 
     return tl.where(mask, gradient, 0.0)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "peak_ptr"])
 def norm_backward(
     input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
-    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr, peak_ptr,
     pixels, width, channels, x_channels, group_width, slab, splits,
     ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr,
 ):  # fmt: skip
@@ -120,7 +148,7 @@ def norm_backward(
     table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, x_channels)
     rows = tl.arange(0, ROWS)
     mask = (rows < pixels)[:, None] & place.live[None, :]
-    centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, False)
+    centred, dz, _ = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, False)
     count = pixels * group_width
     level, slope = _level_and_slope(dz, dz * centred, table, count, place, sums_ptr, keep_sums, splits, channels)
 
@@ -129,12 +157,15 @@ def norm_backward(
     gradient = _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, False)
     if keep_sums:
         _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient, 0))
+    if peak_ptr is not None:
+        _raise_peak(peak_ptr, place, _magnitudes(gradient))
 
 
 @triton.jit(do_not_specialize=SIZES)
 def norm_backward_sums(
     input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
     partials_ptr,  # gets this split's share of each group's level and slope
+    lead_ptr, out_ptr,  # out_ptr gets the output's values as rounded to e4m3. Never with POOLED
     pixels, width, channels, x_channels, group_width, slab, splits,
     ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, POOLED: tl.constexpr,
 ):  # fmt: skip
@@ -143,22 +174,33 @@ def norm_backward_sums(
     table, sizes = _load_table(table_ptr, place, channels), (pixels, width, channels, x_channels)
     start, stop = split_range(place.split, splits, pixels)
     dz_sums, product_sums = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
+    peaks = tl.zeros([ROWS, LANES // 8], tl.int32)
     for row in range(start, stop, ROWS):
         rows = row + tl.arange(0, ROWS)
         mask = (rows < stop)[:, None] & place.live[None, :]
-        centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
+        centred, dz, out = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
         dz_sums += dz
         product_sums += dz * centred
+        if lead_ptr is not None:
+            peaks = tl.maximum(peaks, _peaks(dz * table[1][None, :]))
+        if out_ptr is not None:
+            store_tile(out_ptr, place.sample, rows, pixels, place.channel, channels, mask, to_e4m3(out).to(tl.float32))
+    if lead_ptr is not None:
+        _raise_peak(lead_ptr, place, peaks)
+    if out_ptr is not None:
+        table = _load_table(table_ptr, place, channels)  # again, so that rstd takes no registers in the loop
     count = pixels * group_width
     level, slope = _level_and_slope(dz_sums, product_sums, table, count, place, sums_ptr, keep_sums, splits, channels)
     store_partials(partials_ptr, place, splits, channels // group_width, level, slope)
 
 
-@triton.jit(do_not_specialize=SIZES)
+@triton.jit(do_not_specialize=[*SIZES, "peak_ptr", "shortcut_peak_ptr", "fork_peak_ptr"])
 def norm_backward_apply(
     input_ptr, table_ptr, d_out_ptr, silu, sums_ptr, keep_sums,
-    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr,
+    d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr, peak_ptr,
     partials_ptr,
+    lead_ptr, shortcut_peak_ptr, fork_peak_ptr,  # [N] float32: the peaks of the terms of d_input
+    rounded_ptr, scale_ptr,  # get d_input in e4m3, and [N] scales. Never with a skip
     pixels, width, channels, x_channels, group_width, slab, splits,
     ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr, ALIGN: tl.constexpr, POOLED: tl.constexpr,
 ):  # fmt: skip
@@ -169,13 +211,27 @@ def norm_backward_apply(
     line = (table[1], to_channels(tl.sum(levels, 0), place), to_channels(tl.sum(slopes, 0), place))
     paths = (d_shortcut_ptr, d_fork_ptr, has_shortcut, has_fork, dx_ptr, d_skip_ptr)
 
+    if rounded_ptr is not None:
+        estimate = tl.load(lead_ptr + place.sample) + tl.load(fork_peak_ptr + place.sample, mask=has_fork, other=0.0)
+        estimate += tl.load(shortcut_peak_ptr + place.sample, mask=has_shortcut, other=0.0) / (4 if POOLED else 1)
+        scale = scale_on_device(estimate * _HEADROOM)
+        tl.store(scale_ptr + place.sample, scale, mask=(place.split == 0) & (tl.min(place.channel) == 0))
+
     start, stop = split_range(place.split, splits, pixels)
-    gradient_sums = tl.zeros([ROWS, LANES], tl.float32)
+    gradient_sums, peaks = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES // 8], tl.int32)
     for row in range(start, stop, ROWS):
         rows = row + tl.arange(0, ROWS)
         mask = (rows < stop)[:, None] & place.live[None, :]
-        centred, dz = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
-        gradient_sums += _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, POOLED)
+        centred, dz, _ = _recompute(input_ptr, d_out_ptr, table, silu, sizes, place, rows, mask, POOLED)
+        gradient = _write_gradient(centred, dz, line, paths, sizes, place, rows, mask, POOLED)
+        gradient_sums += gradient
+        if peak_ptr is not None:
+            peaks = tl.maximum(peaks, _peaks(gradient))
+        if rounded_ptr is not None:
+            rounded = to_e4m3(gradient * (1.0 / scale))
+            store_tile(rounded_ptr, place.sample, rows, pixels, place.channel, channels, mask, rounded)
+    if peak_ptr is not None:
+        _raise_peak(peak_ptr, place, peaks)
     if keep_sums:
         _store_sum(sums_ptr, 2, place, splits, channels, tl.sum(gradient_sums, 0))
 

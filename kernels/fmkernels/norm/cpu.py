@@ -1,7 +1,7 @@
-"""`reference.normalise` with its backward pass written out, for a CPU.
+"""`reference.normalise` for float32 on a CPU, where PyTorch's own channels-last GroupNorm is slow.
 
-It makes half the passes that autograd would, mostly in place, and saves one tensor where autograd saves two. The
-formulas are those of backward.py.
+A small tensor costs its number of ops, so it is transposed for PyTorch's NCHW kernel. A large one costs its passes, so
+it gets a written-out backward pass, which makes half those of autograd. The formulas are those of backward.py.
 """
 
 from typing import Any
@@ -9,34 +9,54 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fmkernels.norm.reference import channel_sums, group_mean
-from fmkernels.runtime import refuse_double_backward
+from fmkernels.norm.reference import channel_sums, gain_and_offset
+from fmkernels.runtime import refuse_double_backward, transformed
+
+SMALL = 2**16  # elements
 
 
 def suits(x: Tensor) -> bool:
     """Forward mode, torch.func and torch.compile are left to the reference, which they can see into."""
-    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32:
-        return False
-    return forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active()
+    return x.is_cpu and x.dtype == torch.float32 and not (torch.compiler.is_compiling() or transformed())
 
 
-class Normalise(torch.autograd.Function):
-    """Of x + x_bias, with no pass spent on the sum."""
+def normalise(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None, shift: Tensor | None,
+    groups: int, eps: float, silu: bool,
+) -> Tensor:  # fmt: skip
+    usual = weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype
+    if not (usual and 0 < x.numel() <= SMALL):
+        return _ByHand.apply(x, *gain_and_offset(x, weight, bias, scale, shift), groups, eps, silu)
+    out = torch.group_norm(x.contiguous(), groups, weight, bias, eps).contiguous(memory_format=torch.channels_last)
+    if scale is not None:
+        out = out * (scale.float() + 1).view(*scale.shape, 1, 1)
+    if shift is not None:
+        out += shift.view(*shift.shape, 1, 1)
+    return F.silu(out) if silu else out
 
+
+def _group_sums(sums: Tensor, groups: int) -> Tensor:
+    """From each channel's sum to its group's, both [N, C, 1, 1]."""
+    batch, channels = sums.shape[:2]
+    if channels == groups:
+        return sums
+    grouped = sums.view(batch, groups, channels // groups)
+    return grouped.sum(2, keepdim=True).expand_as(grouped).contiguous().view(batch, channels, 1, 1)
+
+
+class _ByHand(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, gain: Tensor, offset: Tensor, groups: int, eps: float, silu: bool, x_bias: Tensor | None
-    ) -> Tensor:
-        pixels, added = x.shape[2] * x.shape[3], 0 if x_bias is None else x_bias[:, None, None]
-        centred = x - (group_mean(channel_sums(x) + pixels * added, groups, pixels) - added)
+    def forward(ctx: Any, x: Tensor, gain: Tensor, offset: Tensor, groups: int, eps: float, silu: bool) -> Tensor:
+        _, channels, height, width = x.shape
+        share = groups / (channels * height * width)  # of one element in its group's mean
+        centred = x - _group_sums(channel_sums(x), groups).mul_(share)
         out = centred * centred
-        rstd = (group_mean(channel_sums(out), groups, pixels) + eps).rsqrt()
+        rstd = _group_sums(channel_sums(out), groups).mul_(share).add_(eps).rsqrt_()
         multiplier = rstd * gain
         torch.addcmul(offset, centred, multiplier, out=out)
         ctx.save_for_backward(centred, multiplier, offset, rstd)
-        ctx.groups, ctx.pixels, ctx.silu = groups, pixels, silu
+        ctx.groups, ctx.share, ctx.silu = groups, share, silu
         return F.silu(out, inplace=True) if silu else out
 
     @staticmethod
@@ -47,8 +67,8 @@ class Normalise(torch.autograd.Function):
             z = torch.addcmul(offset, centred, multiplier)
             dz = torch.ops.aten.silu_backward.grad_input(dz, z, grad_input=z)
         dx = centred * dz
-        d_offset, d_gain = channel_sums(dz), channel_sums(dx) * rstd
-        level = group_mean(multiplier * d_offset, ctx.groups, ctx.pixels)
-        slope = group_mean(multiplier * rstd * d_gain, ctx.groups, ctx.pixels)
-        torch.addcmul(-level, dz, multiplier, out=dx).addcmul_(centred, slope, value=-1)
-        return dx, d_gain, d_offset, None, None, None, dx.sum((0, 2, 3)) if ctx.needs_input_grad[6] else None
+        d_offset, d_gain = channel_sums(dz), channel_sums(dx).mul_(rstd)
+        factor = multiplier * -ctx.share
+        level, slope = _group_sums(factor * d_offset, ctx.groups), _group_sums(factor * d_gain, ctx.groups).mul_(rstd)
+        torch.addcmul(level, dz, multiplier, out=dx).addcmul_(centred, slope)
+        return dx, d_gain, d_offset, None, None, None

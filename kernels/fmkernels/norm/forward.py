@@ -41,22 +41,35 @@ _AFFINE = ["weight_ptr", "bias_ptr", "scale_ptr", "shift_ptr", "scale_stride", "
 
 
 @triton.jit
-def _read_input(sources, x_bias, sizes, place, rows, mask):
+def _load_joined(x_ptr, skip_ptr, sizes, place, rows, mask, ALIGN: tl.constexpr):
+    """x's channels, then the skip's. Each lane picks its address: picking between two loaded tiles makes loads wait."""
+    pixels, _, channels, x_channels, _ = sizes
+    in_x, skip_channels = (place.channel < x_channels)[None, :], channels - x_channels
+    x_ptr += place.sample * pixels * x_channels
+    skip_ptr += place.sample * pixels * skip_channels - x_channels
+    offsets = rows[:, None] * tl.where(in_x, x_channels, skip_channels) + place.channel[None, :]
+    pointers = tl.where(in_x, x_ptr, skip_ptr) + offsets
+    if ALIGN > 1:  # the compiler loses track of alignment at a choice
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, (1, 16)), (1, ALIGN))
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _read_input(sources, x_bias, sizes, place, rows, mask, ALIGN: tl.constexpr):
     """The tile that will be normalised, with zeros where masked: x alone, or the total as it will be stored."""
     x_ptr, residual_ptr, skip_ptr = sources
-    pixels, width, channels, x_channels, residual_pixels = sizes
-    in_x = (place.channel < x_channels)[None, :]
-    tile = load_tile(x_ptr, place.sample, rows, pixels, place.channel, x_channels, mask & in_x)
-    if residual_ptr is not None:
-        source, in_residual = rows, mask & in_x & (residual_pixels > 0)
+    pixels, width, _, x_channels, residual_pixels = sizes
+    if residual_ptr is None:
+        tile = load_tile(x_ptr, place.sample, rows, pixels, place.channel, x_channels, mask)
+    else:
+        source, in_residual = rows, mask & (place.channel < x_channels)[None, :] & (residual_pixels > 0)
         if residual_pixels != pixels:
             source = halved(rows, width)
+        tile = _load_joined(x_ptr, skip_ptr, sizes, place, rows, mask, ALIGN)
         residual = load_tile(
             residual_ptr, place.sample, source, residual_pixels, place.channel, x_channels, in_residual
         )
-        skip_channel = place.channel - x_channels
-        skip = load_tile(skip_ptr, place.sample, rows, pixels, skip_channel, channels - x_channels, mask & ~in_x)
-        tile = tl.where(mask & in_x, tile + x_bias[None, :] + residual, skip)
+        tile = tl.where(mask, tile + x_bias[None, :] + residual, 0.0)
         # Later passes see the rounded total, so its statistics are the ones to take.
         tile = tile.to(x_ptr.dtype.element_ty).to(tl.float32)
     return tile
@@ -108,7 +121,7 @@ def norm_forward(
     mask = (rows < pixels)[:, None] & place.live[None, :]
     x_bias = load_vector(x_bias_ptr, place.channel, place.live & (place.channel < x_channels), 0.0)
     sizes = (pixels, width, channels, x_channels, residual_pixels)
-    tile = _read_input((x_ptr, residual_ptr, skip_ptr), x_bias, sizes, place, rows, mask)
+    tile = _read_input((x_ptr, residual_ptr, skip_ptr), x_bias, sizes, place, rows, mask, ALIGN)
     if total_ptr is not None:
         store_tile(total_ptr, place.sample, rows, pixels, place.channel, channels, mask, tile)
         x_bias = tl.zeros_like(x_bias)
@@ -137,12 +150,12 @@ def norm_forward_sums(
 
     # Sums are taken about each channel's first value, so they do not cancel when the mean dwarfs the spread.
     first = start + tl.arange(0, 1)
-    pivot = _read_input(sources, x_bias, sizes, place, first, (first < stop)[:, None] & place.live[None, :])
+    pivot = _read_input(sources, x_bias, sizes, place, first, (first < stop)[:, None] & place.live[None, :], ALIGN)
     sums, squares = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
     for row in range(start, stop, ROWS):
         rows = row + tl.arange(0, ROWS)
         mask = (rows < stop)[:, None] & place.live[None, :]
-        tile = _read_input(sources, x_bias, sizes, place, rows, mask)
+        tile = _read_input(sources, x_bias, sizes, place, rows, mask, ALIGN)
         if total_ptr is not None:
             store_tile(total_ptr, place.sample, rows, pixels, place.channel, channels, mask, tile)
         deviation = tl.where(mask, tile - pivot, 0.0)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fmkernels.fp8_conv import has_fp8
+from fmkernels.fp8_conv import has_fp8, notes
 from fmkernels.norm import cpu, reference
-from fmkernels.norm.launchers import run_backward, run_forward
+from fmkernels.norm.launchers import Backward, run_backward, run_forward
 from fmkernels.runtime import refuse_double_backward, use_triton
 
 
@@ -61,32 +61,36 @@ def fused_norm(
     pool: bool = False,
     keep_input: bool = False,
     quantise: bool = False,
+    from_fp8: bool = False,
+    x_bias_added: bool = False,
     backend: str = "auto",
 ) -> Normed:
     """`group_norm` of x + x_bias + residual with skip's channels appended, then 2×2 mean pooling if asked for.
 
     A residual of half x's height and width is enlarged by repeating its pixels. `quantise` is for an output that goes
-    straight to `fp8_conv3x3`.
+    straight to `fp8_conv3x3`, and `from_fp8` for an x that comes straight from it: the backward pass then prepares
+    that convolution's gradient. With `x_bias_added`, x already includes x_bias, which only takes its gradient.
     """
     _check_images(x, residual, skip, pool)
     _check_vectors(x, skip, groups, x_bias, weight, bias, scale, shift)
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', not {activation!r}")
-    silu, keep_total = activation == "silu", keep_input or pool or residual is not None or skip is not None
+    silu = activation == "silu"
     if use_triton(backend, x):
-        quantise = quantise and has_fp8(x.device)
-        out, shortcut, fork, quantised = _FusedNorm.apply(
-            x, residual, skip, x_bias, weight, bias, scale, shift, groups, float(eps), silu, keep_total, pool, quantise
-        )
-        return Normed(out, shortcut, fork, quantised) if keep_input else Normed(out, quantised=quantised)
+        fp8 = has_fp8(x.device)
+        # A compiled graph may reuse a tensor's memory and keep its notes.
+        from_fp8 = from_fp8 and fp8 and not torch.compiler.is_compiling()
+        options = (groups, float(eps), silu, keep_input, pool, quantise and fp8, from_fp8, x_bias_added)
+        return Normed(*_FusedNorm.apply(x, residual, skip, x_bias, weight, bias, scale, shift, *options))
 
-    by_hand = backend == "auto" and cpu.suits(x)
-    late_bias = by_hand and not keep_total
-    total = x if late_bias else reference.join(x, x_bias, residual, skip)
-    arguments = (total, *reference.gain_and_offset(total, weight, bias, scale, shift), groups, eps, silu)
-    out = cpu.Normalise.apply(*arguments, x_bias if late_bias else None) if by_hand else reference.normalise(*arguments)
+    total = reference.join(
+        x, x_bias - x_bias.detach() if x_bias_added and x_bias is not None else x_bias, residual, skip
+    )
+    normalise = cpu.normalise if backend == "auto" and cpu.suits(x) else reference.normalise
+    out = normalise(total, weight, bias, scale, shift, groups, eps, silu)
     out, shortcut = (F.avg_pool2d(out, 2), F.avg_pool2d(total, 2)) if pool else (out, total)
-    return Normed(out.to(x.dtype), shortcut, total) if keep_input else Normed(out.to(x.dtype))
+    out = out if out.dtype == x.dtype else out.to(x.dtype)
+    return Normed(out, shortcut, total) if keep_input else Normed(out)
 
 
 def _check_images(x: Tensor, residual: Tensor | None, skip: Tensor | None, pool: bool) -> None:
@@ -131,24 +135,32 @@ class _FusedNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, skip: Tensor | None,
         x_bias: Tensor | None, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None, shift: Tensor | None,
-        groups: int, eps: float, silu: bool, keep_total: bool, pool: bool, quantise: bool,
+        groups: int, eps: float, silu: bool, keep_input: bool, pool: bool,
+        quantise: bool, from_fp8: bool, x_bias_added: bool,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
         x, vectors = _dense(x), (_rows(x_bias), _rows(weight), _rows(bias), _rows(scale), _rows(shift))
+        x_bias = None if x_bias_added else vectors[0]
+        keep_total = residual is not None or skip is not None or (x_bias is not None and (keep_input or pool))
         out, table, *totals = run_forward(
-            x, _dense(skip), keep_total, pool, quantise, _dense(residual), *vectors, groups, eps, silu
+            x, _dense(skip), keep_total, pool, quantise, _dense(residual), x_bias, *vectors[1:], groups, eps, silu
         )
-        ctx.save_for_backward(totals[0] if keep_total else x, table, *vectors)
+        total = totals[0] if keep_total else x
+        ctx.save_for_backward(total, table, *vectors)
         ctx.groups, ctx.silu, ctx.x_channels, ctx.out_shape = groups, silu, x.shape[1], out.shape
-        ctx.enlarged = residual is not None and residual.shape != x.shape
+        ctx.enlarged, ctx.from_fp8 = residual is not None and residual.shape != x.shape, from_fp8
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
 
         shortcut = fork = quantised = None
-        if keep_total:
-            shortcut, fork = totals[1] if pool else totals[0].detach(), totals[0]
+        if keep_input:
+            shortcut, fork = totals[-1] if pool else total.detach(), total if keep_total else x.detach()
         if quantise:
             ctx.mark_non_differentiable(out)
             out, quantised = x.new_empty(()).expand(out.shape), out
+        if quantise and not pool and not torch.compiler.is_compiling() and any(ctx.needs_input_grad):
+            backward = Backward(x.shape[1], groups, silu, any(ctx.needs_input_grad[3:8]), from_fp8)
+            if backward.plan(total, pool)[0]:
+                notes.leave(out, notes.Notes(remake=(backward.remake_output, total.detach(), table)))
         return out, shortcut, fork, quantised
 
     @staticmethod
@@ -161,11 +173,11 @@ class _FusedNorm(torch.autograd.Function):
         d_out = total.new_zeros(ctx.out_shape) if d_out is None else d_out
         dx, *rest = run_backward(
             total, ctx.x_channels, vectors, wanted, table,
-            _dense(d_out), _dense(d_shortcut), _dense(d_fork), ctx.groups, ctx.silu,
+            _dense(d_out), _dense(d_shortcut), _dense(d_fork), ctx.groups, ctx.silu, ctx.from_fp8,
         )  # fmt: skip
         d_skip = rest.pop(0) if ctx.x_channels < total.shape[1] else None
         d_residual = (_sum_quads(dx) if ctx.enlarged else dx) if wants_residual else None
-        return dx, d_residual, d_skip, *[rest.pop(0) if want else None for want in wanted], *[None] * 6
+        return dx, d_residual, d_skip, *[rest.pop(0) if want else None for want in wanted], *[None] * 8
 
 
 def _sum_quads(image: Tensor) -> Tensor:

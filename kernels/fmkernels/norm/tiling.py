@@ -25,11 +25,39 @@ class Tiling:
     lanes: int
     warps: int
     span: int = 0  # pixels in a split, unless that makes more than MAX_SPLITS; 0 for a single pass
+    registers: int = 0  # a thread's limit; 0 leaves it to the compiler
 
 
-# 64 elements a thread: the most that fit in registers in the backward pass, which keeps two tiles. Fewer would leave
-# the sums across threads, a fixed cost, larger than the work itself.
-_SINGLE_PASS = (Tiling(64, 128, 4), Tiling(256, 64, 8), Tiling(1024, 16, 8))
+@dataclass(frozen=True)
+class _Direction:
+    """The tilings of the forward or of the backward kernels."""
+
+    single_pass: dict[int, tuple[tuple[int, int, int, int], ...]]
+    """By bytes an element, in order of preference: rows, lanes, warps and registers."""
+    two_pass_registers: int = 0
+
+    def two_pass(self, group_width: int, dtype: torch.dtype) -> Tiling:
+        lanes = max(128, _power_of_two(_narrowest_slab(group_width)))
+        registers = self.two_pass_registers if lanes == 128 else 0
+        return Tiling(max(1, 4096 // dtype.itemsize // lanes), lanes, warps=4, span=256, registers=registers)
+
+    def default(self, pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Tiling:
+        for rows, lanes, warps, registers in () if pool else self.single_pass[dtype.itemsize]:
+            if pixels <= rows and _narrowest_slab(group_width) <= lanes:
+                return Tiling(rows, lanes, warps, registers=registers)
+        return self.two_pass(group_width, dtype)
+
+    def candidates(self, pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Iterator[Tiling]:
+        default = self.default(pixels, group_width, pool, dtype)
+        if default.span:
+            yield replace(default, span=1024)
+            yield replace(default, rows=2 * default.rows, warps=8, span=512)
+            yield replace(default, rows=max(1, default.rows // 2))
+        else:
+            yield self.two_pass(group_width, dtype)
+            yield replace(default, warps=2 * default.warps, registers=0)
+        if 2 * _narrowest_slab(group_width) <= default.lanes:
+            yield replace(default, lanes=default.lanes // 2, warps=default.warps // 2)
 
 
 def _narrowest_slab(group_width: int) -> int:
@@ -37,34 +65,24 @@ def _narrowest_slab(group_width: int) -> int:
     return aligned if aligned <= 512 else group_width
 
 
-def _two_pass(group_width: int, dtype: torch.dtype) -> Tiling:
-    lanes = max(128, _power_of_two(_narrowest_slab(group_width)))
-    return Tiling(rows=max(1, 4096 // dtype.itemsize // lanes), lanes=lanes, warps=4, span=256)
-
-
-def _default(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Tiling:
-    for tiling in () if pool else _SINGLE_PASS:
-        lanes = tiling.lanes * 2 // dtype.itemsize
-        if pixels <= tiling.rows and _narrowest_slab(group_width) <= lanes:
-            return replace(tiling, lanes=lanes)
-    return _two_pass(group_width, dtype)
-
-
-def _candidates(pixels: int, group_width: int, pool: bool, dtype: torch.dtype) -> Iterator[Tiling]:
-    default, two_pass = _default(pixels, group_width, pool, dtype), _two_pass(group_width, dtype)
-    if default.span:
-        yield replace(default, span=1024)
-        yield replace(default, rows=2 * default.rows, warps=8, span=512)
-        yield replace(default, rows=max(1, default.rows // 2))
-    else:
-        yield two_pass
-        yield replace(default, warps=2 * default.warps)
-    if 2 * _narrowest_slab(group_width) <= default.lanes:
-        yield replace(default, lanes=default.lanes // 2, warps=default.warps // 2)
-
-
-FORWARD = Tunable("group_norm.forward", _default, _candidates)
-BACKWARD = Tunable("group_norm.backward", _default, _candidates)
+# A multiprocessor has registers for 2,048 / (warps × registers) programs. With two or more, one loads while another
+# computes. Told its limit, the compiler issues loads together; left alone it saves registers, and waits for each.
+_FORWARD = _Direction(
+    {
+        2: ((64, 128, 4, 168), (256, 32, 4, 168), (256, 64, 4, 0), (1024, 16, 4, 0)),
+        4: ((64, 64, 4, 128), (256, 32, 8, 128), (1024, 8, 8, 128)),
+    }
+)
+# The backward pass keeps two tiles in float32. The largest fill half the registers by themselves, so they run alone.
+_BACKWARD = _Direction(
+    {
+        2: ((64, 128, 4, 255), (256, 32, 4, 255), (256, 64, 8, 255), (1024, 16, 8, 255)),
+        4: ((64, 64, 4, 255), (256, 16, 4, 255), (256, 32, 8, 255), (1024, 8, 8, 255)),
+    },
+    two_pass_registers=128,
+)
+FORWARD = Tunable("group_norm.forward", _FORWARD.default, _FORWARD.candidates)
+BACKWARD = Tunable("group_norm.backward", _BACKWARD.default, _BACKWARD.candidates)
 
 
 class Plan(NamedTuple):
@@ -94,8 +112,8 @@ def plan(tiling: Tiling, height: int, width: int, channels: int, x_channels: int
         "ALIGN": 1 if (channels | x_channels | slab) % VECTOR else VECTOR,
         "num_warps": tiling.warps,
     }
-    if (tiling.rows, tiling.lanes, tiling.warps) == (256, 32, 8):
-        constants["maxnreg"] = 255  # left alone, Triton 3.6's ptxas spills in float32 with registers to spare
+    if tiling.registers:
+        constants["maxnreg"] = tiling.registers
     sizes = (pixels, width, channels, x_channels, group_width, slab, splits)
     return Plan(-(-channels // slab) * splits, splits, sizes, constants)
 
