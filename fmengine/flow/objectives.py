@@ -17,6 +17,7 @@ Prediction = Literal["velocity", "noise", "score", "data"]
 
 NOISE_FLOOR = 0.05
 """The noise, as a share of the data's size, below which a prediction of the data counts for less and less."""
+_RARE = 3.72  # one normal number in 10,000 is larger
 
 
 def target(prediction: Prediction, c: Coefficients, x0: Tensor, x1: Tensor) -> Tensor:
@@ -81,6 +82,16 @@ class Objective:
             return _call(network, x, t, cond)  # saves a dozen tiny launches an evaluation
         c = self._coefficients(t, x)
         return to_velocity(self.prediction, c, x, self._predict(network, x, t, cond, c))
+
+    @property
+    def trained_range(self) -> tuple[float, float]:
+        """Fewer than one training sample in 10,000 has its t below this range, and as few above."""
+        start, end = self.path.time_range
+        if not self.logit_normal:
+            return start, end
+        mean, std = self.logit_normal
+        low, high = (start + (end - start) * (1 + math.tanh((mean + z * std) / 2)) / 2 for z in (-_RARE, _RARE))
+        return low, high
 
     def draw_time(self, keys: Tensor, uniform: bool = False, strata: tuple[Tensor, int] | None = None) -> Tensor:
         """With `strata`, (indices, batch size), sample i draws from the i-th of that many equally likely intervals."""

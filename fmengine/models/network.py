@@ -1,8 +1,10 @@
 """How a network is built, cast, counted and checked, and which of its weights are Muon's: ours, or the user's."""
 
 import copy
+import os
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -16,6 +18,7 @@ from fmengine.models.build import build_network
 from fmengine.models.cost import Cost, count_cost
 from fmengine.models.counting import trace
 from fmengine.models.preflight import check_kernels
+from fmengine.models.transformer import compiles, fused_bytes
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 _PROBE_SAMPLES = 2  # the fewest that a batch norm accepts
@@ -91,6 +94,37 @@ class Network:
 
     def _ends(self, module: Any, matrices: list[nn.Parameter]) -> set[nn.Parameter]:
         return {weight for layer in (module.stem, module.labels, module.head) if layer for weight in layer.parameters()}
+
+
+class TransformerNetwork(Network):
+    """Its blocks may be compiled, which a trace on the meta device does not show."""
+
+    def cost(self, device: torch.device | None = None) -> Cost:
+        """Compiled, its traffic is the least that fusion could leave. What it saves stays eager's, which is more."""
+        config, cost = self.config, super().cost(device)
+        if (device and device.type == "cpu") or not compiles(config.compile, config.kernels, on_gpu=True):
+            return cost
+        bare = config.model.model_copy(update={"blocks": 0, "class_tokens": 0})
+        ends = count_cost(config.model_copy(update={"model": bare})).non_matmul_bytes_per_image
+        blocks = fused_bytes(config.model, config.sample_shape, 4 if config.precision == "fp32" else 2)
+        return replace(cost, non_matmul_bytes_per_image=ends + blocks)
+
+    def for_inference(self, precision: str, kernels: str = "auto") -> Network:
+        """The machine that loads it may have no C++ compiler."""
+        if precision == "fp8":
+            raise FmengineError(
+                "The precision fp8 is for the U-Net's convolutions, and this is a transformer. Choose bf16."
+            )
+        network = super().for_inference(precision, kernels)
+        network.config = network.config.model_copy(update={"compile": self.config.compile and None})
+        return network
+
+    def check(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().check(device, dtype)
+        if device.type == "cpu" and self.config.compile and not shutil.which(os.environ.get("CXX", "g++")):
+            raise FmengineError(
+                "compile=true needs a C++ compiler on a CPU. Install g++, name one in CXX, or leave it out."
+            )
 
 
 class OwnNetwork(Network):
@@ -171,7 +205,7 @@ def network_of(config: Config, own: nn.Module | None = None) -> Network:
             "model.kind=own: this run is of a user's own network, and a run stores no code. Name it with "
             "--network MODULE:CALLABLE, or in Python with network=YourModule()."
         )
-    return Network(config)
+    return TransformerNetwork(config) if config.model.kind == "transformer" else Network(config)
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:

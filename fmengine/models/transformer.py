@@ -1,5 +1,6 @@
 """A transformer on patches, after JiT (Li and He, arXiv 2511.13720). A table's columns are patches of one number."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -50,6 +51,26 @@ def block(
     return torch.addcmul(h, mlp_gate, linear("down", F.dropout(hidden, dropout) if dropout else hidden))
 
 
+def fused_bytes(model: ModelConfig, shape: tuple[int, ...], itemsize: int) -> int:
+    """What the blocks move outside matmuls for one image of a training step, with all between two matmuls fused.
+
+    In passes over h, forward and backward: each gate with the next norm 4 + 6, and q and k 4 + 8. SwiGLU makes 3 + 5
+    over its hidden units.
+    """
+    patches = math.prod(-(-side // model.patch_size) for side in shape[1:]) if shape[1:] else shape[0]
+    tokens = model.blocks * patches + (model.blocks - model.blocks // 3) * model.class_tokens
+    return itemsize * tokens * (32 * model.channels + 8 * _hidden_width(model.channels))
+
+
+def compiles(asked: bool | None, backend: str, on_gpu: bool) -> bool:
+    return backend != "reference" and (on_gpu if asked is None else asked)
+
+
+def _hidden_width(width: int) -> int:
+    """8/3 of the width, in whole 16-byte words."""
+    return -(-width // 3) * 8
+
+
 @cache
 def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(function, dynamic=False)
@@ -60,7 +81,7 @@ class Block(nn.Module):
 
     def __init__(self, width: int, head_channels: int) -> None:
         super().__init__()
-        hidden = -(-width // 3) * 8  # 8/3 of the width, in whole 16-byte words
+        hidden = _hidden_width(width)
         shapes = {"qkv": (3 * width, width), "mix": (width, width), "up": (2 * hidden, width), "down": (width, hidden)}
         for name, shape in shapes.items():
             self.register_parameter(f"{name}_weight", nn.Parameter(nn.init.xavier_uniform_(torch.empty(shape))))
@@ -69,7 +90,7 @@ class Block(nn.Module):
         self.key_gain = nn.Parameter(torch.ones(head_channels))
 
     def forward(
-        self, run: Callable[..., Tensor], h: Tensor, modulation: Tensor, turns: Tensor, *settings: Any
+        self, h: Tensor, modulation: Tensor, turns: Tensor, run: Callable[..., Tensor], *settings: Any
     ) -> Tensor:
         return run(block, h, modulation, turns, dict(self._parameters), *settings)
 
@@ -87,7 +108,7 @@ class Transformer(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.shape, self.condition = model, shape, condition
-        self.backend, self.compiles = backend, compile
+        self.backend, self.asked_to_compile = backend, compile
         width, (channels, self.patch) = model.channels, (shape[0], model.patch_size) if shape[1:] else (1, 1)
         self.time = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
         self.labels = condition.embedding(width)
@@ -121,9 +142,9 @@ class Transformer(nn.Module):
                     h, seen = torch.cat([embedding[:, None] + self.class_tokens.view(extra, -1), h], dim=1), turns
                 if self.model.activation_checkpointing and torch.is_grad_enabled():
                     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": self.model.dropout > 0}
-                    h = checkpoint(layer, run, h, modulation, seen, *settings, **options)
+                    h = checkpoint(layer, h, modulation, seen, run, *settings, **options)
                 else:
-                    h = layer(run, h, modulation, seen, *settings)
+                    h = layer(h, modulation, seen, run, *settings)
             h = run(modulated, h[:, extra:], shift[:, None], scale[:, None])
         out = self.head(h).view(len(x), rows, columns, image.shape[1], patch, patch).permute(0, 3, 1, 4, 2, 5)
         out = out.to(torch.promote_types(out.dtype, torch.float32), memory_format=torch.contiguous_format)
@@ -150,8 +171,9 @@ class Transformer(nn.Module):
     @contextmanager
     def _running(self, x: Tensor) -> Iterator[Callable[..., Tensor]]:
         """Gives `run(function, *arguments)`."""
-        wanted = x.is_cuda and self.backend != "reference" if self.compiles is None else self.compiles
-        if not wanted or x.is_meta or torch.compiler.is_compiling():
+        # A derivative in x may be taken many times of one graph, and a compiled backward pass overwrites what it saved.
+        eager = x.requires_grad or x.is_meta or torch.compiler.is_compiling()
+        if eager or not compiles(self.asked_to_compile, self.backend, x.is_cuda):
             yield lambda function, *arguments: function(*arguments)
             return
 
@@ -161,11 +183,7 @@ class Transformer(nn.Module):
                     torch._dynamo.maybe_mark_dynamic(batch, 0)
             return _compiled(function)(*arguments)
 
-        # A likelihood goes back through one graph many times, so a backward pass must not write over what was saved.
-        with (
-            torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS),
-            torch._functorch.config.patch(donated_buffer=self.training),
-        ):
+        with torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
             yield run
 
     def _initialise(self) -> None:
@@ -182,7 +200,9 @@ class Transformer(nn.Module):
     def _check(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
         """Shapes only: reading a value would stall the device."""
         if x.dim() != 1 + len(self.shape) or x.shape[1] != self.shape[0]:
-            raise FmengineError(f"x must be [N, {self.shape[0]}{', H, W' * (x.dim() > 2)}], not {list(x.shape)}.")
+            raise FmengineError(
+                f"x must be [N, {self.shape[0]}{', H, W' * bool(self.shape[1:])}], not {list(x.shape)}."
+            )
         if t.shape != x.shape[:1]:
             raise FmengineError(f"t must hold one time a sample, shape [{len(x)}], not {list(t.shape)}.")
         self.condition.check(x, cond)
