@@ -5,7 +5,7 @@ owner: reading it leaves the mark, and any write clears it at no cost. Results a
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,7 +80,8 @@ def _stamp(weight: Tensor) -> Any:
     memory = _memory(weight)
     if memory.contents is None or not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
         memory.contents = object()
-        torch._lazy_clone(weight)
+        with suppress(RuntimeError):  # memory that cannot be marked, such as pinned, always counts as written
+            torch._lazy_clone(weight)
     return memory.contents, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 

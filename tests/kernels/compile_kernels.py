@@ -43,15 +43,28 @@ def cuobjdump(compiled, flag):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def round_trips(sass):
+    """How often the code waits for 128-bit loads: at each first use of a register that one is still filling."""
+    pending, waits = set(), 0
+    for opcode, operands in re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]+) ([^;]*);", sass):
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+        if opcode.startswith("LDG") and ".128" in opcode:
+            pending.update(range(registers[0], registers[0] + 4))
+        elif pending.intersection(registers if opcode.startswith("ST") else registers[1:]):
+            pending, waits = set(), waits + 1
+    return waits
+
+
 def machine_code(compiled):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(compiled, "-res-usage")))
     ptx = compiled.asm["ptx"]
-    # Disassembly costs as much as compiling, so it is kept for kernels that multiply matrices.
-    sass = cuobjdump(compiled, "-sass") if "mma" in ptx else ""
+    # Disassembly costs as much as compiling, so it is kept for the kernels whose code is judged.
+    sass = cuobjdump(compiled, "-sass") if "mma" in ptx or compiled.name == "norm_forward" else ""
     return {
         "registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),  # where spills go
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.cg", ptx)),
+        "round_trips": round_trips(sass),
         "instructions": sorted(set(re.findall(r"\s([HQ]G?MMA)\.", sass))),
     }
 

@@ -25,8 +25,9 @@ SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_80 code also runs on
 
 
 def network_launches(precision, dtype, step):
-    configs = (load_config(name, [f"precision={precision}"]) for name in presets())
-    networks = {(str(each.model), each.sample_shape): each for each in configs if each.model.kind == "unet"}
+    names = (name for name in presets() if load_config(name).model.kind == "unet")
+    configs = (load_config(name, [f"precision={precision}"]) for name in names)
+    networks = {(str(each.model), each.sample_shape): each for each in configs}
     for config in networks.values():
         yield from trace_step(config, step=step, batch=48, dtype=dtype).launches
 
@@ -90,6 +91,13 @@ def faults(kernel):
         yield f"spills {kernel['stack_bytes']} bytes"
     if name.startswith(("norm_", "attention_", "fp8_")) and "parameter" not in name and not kernel["wide_loads"]:
         yield "has no 128-bit load"
+    if name == "norm_forward" and not 1 <= kernel["round_trips"] <= 3:
+        yield f"makes {kernel['round_trips']} trips to memory, one after another"
+    if name.startswith("norm_") and kernel["registers"] * 32 * kernel["settings"]["num_warps"] > 2**15:
+        # Only the backward tiles that no smaller block can hold may do so.
+        tile = kernel["settings"].get("ROWS"), kernel["settings"]["LANES"]
+        if name != "norm_backward" or tile[0] * tile[1] < (2**13 if kernel["dtypes"] == ["torch.float32"] else 2**14):
+            yield "leaves no room for a second block on its multiprocessor"
     if name.startswith(("attention_forward", "attention_backward")):
         sixteen_bit = kernel["dtypes"] != ["torch.float32"]
         if not instructions & ({"HGMMA"} if sixteen_bit else {"HGMMA", "HMMA"}):

@@ -28,8 +28,10 @@ def test_a_linear_layer_and_an_activation():
 
 def test_flops_are_what_pytorch_counts_on_real_tensors():
     config = load_config("tiny", ["data.image_size=8"])
+    network, x, t = build_network(config).requires_grad_(False), torch.randn(2, 3, 8, 8), torch.rand(2)
+    network(x, t)  # folds its weights
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        build_network(config)(torch.randn(2, 3, 8, 8), torch.rand(2))
+        network(x, t)
     padding = 2 * 2 * (2 * 64 * 9 * 32 * 5)  # a GPU's two ends have 8 channels for the CPU's 3
     assert trace_step(config, "sample", batch=2).flops == counter.get_total_flops() + padding
 
@@ -80,7 +82,8 @@ def test_checkpointing_trades_flops_for_memory():
 def test_in128_beside_torchcfm(tmp_path):
     pytest.importorskip("torchcfm")
     script = Path(__file__).parents[2] / "benchmarks" / "step_cost.py"
-    subprocess.run([sys.executable, script, "--steps", "train", "--json", tmp_path / "cost.json"], check=True)
+    options = ["--parts", "networks", "--steps", "train", "--json", tmp_path / "cost.json"]
+    subprocess.run([sys.executable, script, *options], check=True)
     headline = json.loads((tmp_path / "cost.json").read_bytes())["headline"]
     assert headline["in128_train_non_matmul_gb_ours"] <= 3.0
     assert headline["in128_train_gflop_ours"] <= 0.97 * headline["in128_train_gflop_stock"]
