@@ -28,6 +28,8 @@ def sample(
     originals: Annotated[
         str | None, Option(help="Super-resolution: shrink these, enlarge them, give PSNR and SSIM.")
     ] = None,
+    inpaint: Annotated[str | None, Option(metavar="IMAGES", help="Repaint these where --mask is white.")] = None,
+    mask: Annotated[str | None, Option(help="One picture for all the images, or one for each.")] = None,
     log_prob: Annotated[bool, Option("--log-prob", help="Add each sample's log p to the .npz.")] = False,
     guide: options.Guide = None,
     guidance: options.Guidance = 1.0,

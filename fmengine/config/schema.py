@@ -63,6 +63,26 @@ class Units(Section):
     std: tuple[PositiveFloat, ...]
 
 
+class Encoder(Section):
+    """The VAE that made a set of latents."""
+
+    name: str
+    """Its Hugging Face id or folder. In an export, the folder `vae` is the export's own."""
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    """The commit, if it came from the Hub."""
+    checksum: str
+    """Of its weights and settings."""
+    factor: Side
+    """A picture's side over its latent's."""
+    picture_channels: Literal[1, 3]
+
+    _paths = field_validator("name", mode="plain")(lambda value: _as_path(value or 0))
+
+    def picture_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        """For a latent of these sides."""
+        return self.picture_channels, height * self.factor, width * self.factor
+
+
 class ConditionData(Section):
     shape: tuple[Width] | tuple[Width, Side, Side]
     units: Units | None = None
@@ -70,8 +90,8 @@ class ConditionData(Section):
 
 
 class DataConfig(Section):
-    kind: Literal["images", "fields", "table", "checkerboard"] = "images"
-    """8-bit images, float or deep ones, [N, D] rows, or the paper's 2-D example. The data decides unless it is set."""
+    kind: Literal["images", "fields", "latents", "table", "checkerboard"] = "images"
+    """8-bit images, deeper ones, a VAE's latents, [N, D] rows, or the paper's 2-D example. By default, the data's."""
     path: str | None = None
     """The training data."""
     held_out_path: str | None = None
@@ -96,6 +116,8 @@ class DataConfig(Section):
     """Measured: a field's or table's dtype, axis order, means and spreads."""
     condition: ConditionData | None = None
     """Measured: the shape and units of `condition_path`'s samples."""
+    encoder: Encoder | None = None
+    """Measured: the VAE of a set of latents. `image_size` and `channels` are then the latents'."""
 
     _paths = field_validator(*DATA_PATHS, mode="plain")(_as_path)
 
@@ -433,5 +455,7 @@ def _check_condition(model: ModelConfig, data: DataConfig) -> None:
         raise ValueError(f"{given[0]} needs data of your own; the checkerboard has no condition")
     if model.low_resolution_size and (data.kind == "table" or model.low_resolution_size >= min(data.sides)):
         raise ValueError("model.low_resolution_size needs images, and must be smaller than data.image_size")
+    if model.low_resolution_size and data.kind == "latents":
+        raise ValueError("model.low_resolution_size needs pixels; give latents small images as data.condition_path")
     if data.held_out_condition_path and not (data.held_out_path and data.condition_path):
         raise ValueError("data.held_out_condition_path needs data.held_out_path and data.condition_path")

@@ -117,7 +117,7 @@ def summarise(dataset: Dataset) -> Summary:
         dataset, positions, min(max(2**20 // values_each, 1), 64 if dataset.costly else 2**16)
     ) as batches:
         for batch in batches:
-            x = batch.x.flatten(0, -2).T.contiguous().double().numpy()
+            x = dataset.typical(batch.x).flatten(0, -2).T.contiguous().double().numpy()
             parts.append((np.full(len(x), x.shape[1]), x.mean(1), x.var(1), x.min(1), x.max(1)))
     if not parts:
         raise too_many_unreadable(dataset.skipped, f"{count:,} of {count:,} samples")
@@ -190,9 +190,9 @@ class TrainingLoader:
             holes, attempt = holes[~substitutes.readable], attempt + 1
         if self._flip and x.ndim == 4:
             flipped = np.flatnonzero(self._order.flips(step, indices))
-            for images in (x, condition):
-                if images is not None and images.ndim == 4:
-                    put_rows(images, flipped, images.index_select(0, upload(flipped, self._device)).flip(2))
+            for images, source in ((x, self._dataset), (condition, self._dataset.conditions)):
+                if images is not None and source is not None and images.ndim == 4:
+                    put_rows(images, flipped, source.mirrored(images.index_select(0, upload(flipped, self._device))))
         labels = _labels(self._dataset, positions, self._device)
         return Batch(x, labels, upload(indices, self._device), step, skipped, condition)
 

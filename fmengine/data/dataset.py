@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fmengine.config import Encoder
 from fmengine.data.labels import NO_LABELS, Labels, SplitChoice, canonical
 from fmengine.errors import FmengineError
 
@@ -74,6 +75,8 @@ class Dataset(ABC):
     """Of a `paired` data set, the second."""
     left_out: tuple[str, ...] = ()
     """Of a prepared set, the files of its source that have no row."""
+    encoder: Encoder | None = None
+    """Of a set of latents, their VAE."""
     _original: "Dataset | None" = None
 
     def __init__(
@@ -124,6 +127,14 @@ class Dataset(ABC):
 
     def release(self, position: int) -> None:  # noqa: B027
         """The samples before `position` will not be read again, so what was unpacked for them can go."""
+
+    def mirrored(self, x: Tensor) -> Tensor:
+        """A batch of its images, left for right."""
+        return x.flip(2)
+
+    def typical(self, x: Tensor) -> Tensor:
+        """Values with the mean and spread of those that training draws from a batch."""
+        return x
 
     def relabelled(self, labels: np.ndarray | None, class_names: tuple[str, ...] = ()) -> Self:
         """The same samples and fingerprint under other labels."""
@@ -206,6 +217,8 @@ def put_rows(x: Tensor, rows: np.ndarray, values: Tensor) -> None:
 
 def paired(dataset: Dataset, conditions: Dataset) -> Dataset:
     """`dataset`, each sample with its condition: by file name, whatever the suffix, if both have names, else by row."""
+    if conditions.encoder:
+        raise FmengineError("A set of latents cannot be a condition. Give the pictures that it was made from.")
     by_name = dataset.has_file_names and conditions.has_file_names
     return _Pairs(dataset, conditions, (_match_names if by_name else _match_rows)(dataset, conditions))
 
@@ -219,12 +232,19 @@ class _Pairs(Dataset):
         self._samples, self.conditions, self._partners = dataset, conditions, partners
         self.threads, self.costly = max(dataset.threads, conditions.threads), dataset.costly or conditions.costly
         self.path, self.skipped = dataset.path, ChainMap(dataset.skipped, conditions.skipped)
+        self.encoder = dataset.encoder
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def name(self, position: int) -> str | None:
         return self._samples.name(position) or self.conditions.name(self._partners[position])
+
+    def mirrored(self, x: Tensor) -> Tensor:
+        return self._samples.mirrored(x)
+
+    def typical(self, x: Tensor) -> Tensor:
+        return self._samples.typical(x)
 
     def source_files(self) -> Iterator[str]:
         yield from self._samples.source_files()

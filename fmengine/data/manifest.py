@@ -1,13 +1,17 @@
 """The manifest of a prepared set. It appears last, so a folder that has one is whole."""
 
 import json
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from fmengine.config import Encoder
 from fmengine.data.arrays import IMAGES, LABELS, ArrayDataset, read_npy
-from fmengine.data.dataset import Request
+from fmengine.data.dataset import Dataset, Request
+from fmengine.data.latents import LatentDataset
 from fmengine.errors import FmengineError
 
 MANIFEST = "manifest.json"
@@ -40,6 +44,8 @@ class Contents(BaseModel):
     """A hash of the size and time of every source file."""
     skipped: dict[str, str] = {}
     """The source's unreadable files, each with the reason."""
+    encoder: Encoder | None = None
+    """If the rows are a VAE's latents."""
 
     def to_json(self) -> bytes:
         """Escaped to ASCII, which also carries file names that are not valid UTF-8."""
@@ -62,7 +68,14 @@ def read_manifest(file: Path) -> Contents | None:
         raise FmengineError(f"{file} is damaged. Run `fmengine prepare` again, into a new folder.") from None
 
 
-def open_prepared(folder: Path, contents: Contents, request: Request) -> ArrayDataset:
+def holds_latents(source: object) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, LatentDataset)
+    contents = read_manifest(file) if (file := Path(source).expanduser() / MANIFEST).is_file() else None
+    return bool(contents and contents.encoder)
+
+
+def open_prepared(folder: Path, contents: Contents, request: Request) -> Dataset:
     for name in (IMAGES, LABELS) if contents.has_labels else (IMAGES,):
         if not (folder / name).is_file():
             raise FmengineError(f"{folder} lacks {name}. Copy the whole prepared set, or prepare it again.")
@@ -70,7 +83,8 @@ def open_prepared(folder: Path, contents: Contents, request: Request) -> ArrayDa
     if (shard.samples.shape, shard.samples.dtype.name) != ((contents.count, *contents.shape), contents.dtype):
         raise FmengineError(f"{shard.file} is not the array that {MANIFEST} describes. Prepare the set again.")
     axes = "HWC" if len(contents.shape) == 3 else "D"
-    dataset = ArrayDataset([shard._replace(axes=axes, class_names=contents.class_names)], request)
+    asked = replace(request, sides=None, channels=None, deep=True) if contents.encoder else request
+    dataset = ArrayDataset([shard._replace(axes=axes, class_names=contents.class_names)], asked)
     dataset.axes = contents.source_axes if contents.source_axes != "HW" or dataset.sample_shape[0] == 1 else "HWC"
     dataset.left_out = tuple(contents.skipped)
-    return dataset
+    return LatentDataset(dataset, contents.encoder, request, folder) if contents.encoder else dataset

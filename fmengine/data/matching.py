@@ -1,5 +1,6 @@
 """Data as a model needs it: read as in its training, with its conditions, and with classes matched by name."""
 
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ import numpy as np
 from fmengine.config import Config
 from fmengine.data.checkerboard import Checkerboard
 from fmengine.data.dataset import Dataset, paired
+from fmengine.data.latents import Reconstructions
+from fmengine.data.manifest import holds_latents
 from fmengine.data.sources import open_dataset
 from fmengine.errors import FmengineError
 from fmengine.flow import Classes, Space, condition_of, space_of
 from fmengine.flow.conditions import listed
+
+log = logging.getLogger(__name__)
 
 
 def open_as_configured(config: Config, source: Any, held_out: bool = False, suggested: Collection[str] = ()) -> Dataset:
@@ -32,17 +37,39 @@ def open_as_configured(config: Config, source: Any, held_out: bool = False, sugg
 
 def open_in_space(config: Config, source: Any, space: Space, held_out: bool = True) -> Dataset:
     """`source` in the shape of the model's samples or of its conditions, or an error that says how it differs."""
-    (channels, *sides), units = space.shape, space.units
+    if holds_latents(source):
+        return _open_latents(source, space, held_out)
+    (channels, *sides), units = space.decoded_shape, space.units
     size = (sides[0], sides[1]) if sides else None
     axes = config.data.axes if space.shape == config.sample_shape else None
     dataset = open_dataset(source, size, channels, held_out, deep=units is not None, axes=axes, **reading_of(config))
     # 8-bit pictures of a float field are in other units, and would be scored without complaint.
-    if dataset.sample_shape != space.shape or (units and sides and dataset.dtype == np.uint8 != units.dtype):
+    if dataset.sample_shape != space.decoded_shape or (units and sides and dataset.dtype == np.uint8 != units.dtype):
         raise FmengineError(
             f"{_name(source)} holds {dataset.dtype} samples of shape {list(dataset.sample_shape)}, and the model takes "
-            f"{units.dtype if units else 'uint8'} ones of shape {list(space.shape)}."
+            f"{units.dtype if units else 'uint8'} ones of shape {list(space.decoded_shape)}."
         )
     return dataset
+
+
+def _open_latents(source: Any, space: Space, held_out: bool) -> Dataset:
+    dataset = open_dataset(source, held_out=held_out, deep=space.encoder is not None)
+    assert dataset.encoder and space.encoder
+    if (dataset.encoder.checksum, dataset.sample_shape) != (space.encoder.checksum, space.shape):
+        raise FmengineError(
+            f"{_name(source)} holds latents of another VAE or size than the model's. Give the pictures, or prepare "
+            f"them with --encoder {space.encoder.name} --size {'x'.join(map(str, space.decoded_shape[1:]))}."
+        )
+    return dataset
+
+
+def open_pictures(source: Any, shape: tuple[int, ...] | None, **options: Any) -> Dataset:
+    """8-bit images to be scored, in `shape` or else their own. Latents are decoded."""
+    if holds_latents(source):
+        log.warning("%s holds latents, so the VAE's reconstructions stand in for its pictures.", _name(source))
+        return Reconstructions(open_dataset(source), shape)
+    sides, channels = ((shape[1], shape[2]), shape[0]) if shape else (None, None)
+    return open_dataset(source, sides, channels, deep=False, **options)
 
 
 def open_for_model(config: Config, source: Any, conditions: Any = None, held_out: bool = True) -> Dataset:

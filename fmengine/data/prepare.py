@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -21,10 +22,13 @@ from fmengine.data.batches import read_batches
 from fmengine.data.dataset import PIXELS, Dataset
 from fmengine.data.images import ImageDataset
 from fmengine.data.labels import printable
+from fmengine.data.latents import Encoding
 from fmengine.data.manifest import MANIFEST, UNFINISHED, VERSION, Contents, read_manifest
 from fmengine.data.sources import open_dataset
 from fmengine.errors import FmengineError
 from fmengine.files import locked
+from fmengine.ranks import joined
+from fmengine.vae import Vae
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,9 @@ class Prepared:
         count, dtype, (*sides, channels) = self.manifest.count, np.dtype(self.manifest.dtype), self.manifest.shape
         if not sides:
             samples = f"rows of {channels:,} {dtype} columns"
+        elif encoder := self.manifest.encoder:
+            _, height, width = encoder.picture_shape(*sides)
+            samples = f"pictures of {width}×{height} px as {channels // 4}-channel latents of {sides[1]}×{sides[0]}"
         else:
             kind = {1: "grey", 3: "RGB"}.get(channels) if dtype == PIXELS else None
             samples = f"{kind or f'{channels}-channel {dtype}'} images of {sides[1]}×{sides[0]} px"
@@ -71,30 +78,62 @@ def prepare(
     progress: OnBatch | None = None,
     colour_profiles: str = "convert",
     axes: str | None = None,
+    encoder: str | Path | None = None,
 ) -> Prepared:
     """Write `out`/images.npy, labels.npy if there are labels, and manifest.json. Run again, it resumes.
 
-    `source` is whatever `open_dataset` takes. `progress(done, total)` is called after each batch.
+    `source` is whatever `open_dataset` takes. `progress(done, total)` is called after each batch. With an
+    `encoder`, a VAE's folder or Hugging Face id, the rows are its latents, and every rank of a job calls this.
     """
     out = Path(out).expanduser()
     if out.exists() and not out.is_dir():
         raise FmengineError(f"{out} is a file, and a prepared set is a folder. Choose another name.")
     earlier = None if overwrite else read_manifest(_draft(out, MANIFEST)) or read_manifest(out / MANIFEST)
     is_old = earlier is not None and earlier.colour_profiles is None  # it is finished as it was begun
-    dataset = open_dataset(
-        source, size, channels, colour_profiles=colour_profiles, format_version=1 if is_old else 2, axes=axes
-    )
+    vae = None if encoder is None else Vae(encoder)
+    if vae and channels not in (None, channels := vae.encoder.picture_channels):
+        raise FmengineError(f"{encoder} takes {channels}-channel pictures. Leave out --channels.")
+    reading: dict[str, Any] = {"colour_profiles": colour_profiles, "format_version": 1 if is_old else 2, "axes": axes}
+    dataset = open_dataset(source, size, channels, deep=False if vae else None, **reading)
+    if dataset.encoder:
+        raise FmengineError(f"{source} is a prepared set of latents already. Train on it as it is.")
     if dataset.path and dataset.path.resolve() in [path.resolve() for path in (out, out / IMAGES, out / LABELS)]:
         raise FmengineError(f"Writing to {out} would replace the source. Choose another folder.")
     if dataset.conditions is not None:
         raise FmengineError("A prepared set holds no conditions. Prepare the samples and their conditions one by one.")
     if dataset.why_unlabelled:
         log.warning("The set will have no labels: %s.", dataset.why_unlabelled)
+    profiles = None if is_old else colour_profiles
+    if vae is None:
+        return _write(_Job(dataset, out, profiles, overwrite, progress))
+    with joined() as ranks:
+        encoding = Encoding(dataset, vae, ranks)
+
+        def lead() -> Prepared:
+            with closing(encoding):
+                return _write(_Job(dataset, out, profiles, overwrite, progress, encoding))
+
+        if not ranks.is_first:
+            encoding.follow()
+        return ranks.on_first_rank(lead)
+
+
+@dataclass(frozen=True)
+class _Job:
+    dataset: Dataset
+    out: Path
+    colour_profiles: str | None
+    overwrite: bool
+    progress: OnBatch | None
+    encoding: Encoding | None = None
+
+
+def _write(job: _Job) -> Prepared:
+    dataset, out = job.dataset, job.out
     try:
         with locked(out, f"Another `fmengine prepare` is writing {out}. Wait for it to end."):
             try:
-                manifest = _describe(dataset, None if is_old else colour_profiles)
-                return _prepare(dataset, out, manifest, overwrite, progress)
+                return _prepare(job)
             finally:
                 (out / _LOCK).unlink(missing_ok=True)  # a finished set is only read, and the folder may be the user's
     except OSError as error:
@@ -105,7 +144,11 @@ def prepare(
         dataset.release(len(dataset))
 
 
-def _prepare(dataset: Dataset, out: Path, manifest: Contents, overwrite: bool, progress: OnBatch | None) -> Prepared:
+def _prepare(job: _Job) -> Prepared:
+    dataset, out, overwrite, manifest = job.dataset, job.out, job.overwrite, _describe(job.dataset, job.colour_profiles)
+    if job.encoding:
+        latents = {"shape": job.encoding.row_shape, "dtype": "float32", "encoder": job.encoding.encoder}
+        manifest = manifest.model_copy(update={"version": VERSION, "source_axes": "HWC", **latents})
     finished, unfinished = read_manifest(out / MANIFEST), read_manifest(_draft(out, MANIFEST))
     if finished and _same_job(finished, manifest) and not overwrite:
         open_dataset(out)  # raises if a file has been lost since
@@ -114,13 +157,14 @@ def _prepare(dataset: Dataset, out: Path, manifest: Contents, overwrite: bool, p
         manifest = unfinished
     elif unfinished and not overwrite:
         raise FmengineError(
-            f"{out} holds an unfinished set of another size, or its source has changed. Pass --overwrite to start anew."
+            f"{out} holds an unfinished set of another size or encoder, or its source has changed. "
+            "Pass --overwrite to start anew."
         )
     else:
         if not overwrite and {*out.iterdir()} - {_scratch(out), out / _LOCK}:
             raise FmengineError(f"{out} exists. Choose another name, or pass --overwrite.")
         _save_progress(out, manifest)
-    _write_images(dataset, out, manifest, progress)
+    _write_images(job, manifest)
     _publish(dataset, out, manifest)
     return Prepared(out, manifest)
 
@@ -150,11 +194,13 @@ def _describe(dataset: Dataset, colour_profiles: str | None) -> Contents:
 
 def _same_job(first: Contents, second: Contents) -> bool:
     fields = {"shape", "class_names", "resize_filter", "colour_profiles", "source_fingerprint", "source_revision"}
-    return first.model_dump(include=fields) == second.model_dump(include=fields)
+    same_vae = (first.encoder and first.encoder.checksum) == (second.encoder and second.encoder.checksum)
+    return same_vae and first.model_dump(include=fields) == second.model_dump(include=fields)
 
 
-def _write_images(dataset: Dataset, out: Path, manifest: Contents, progress: OnBatch | None) -> None:
+def _write_images(job: _Job, manifest: Contents) -> None:
     """Append to the draft from where the saved manifest says it is sound."""
+    dataset, out, progress, encoding = job.dataset, job.out, job.progress, job.encoding
     draft, image_bytes = _draft(out, IMAGES), _bytes_each(manifest)
     draft.touch()
     if draft.stat().st_size < len(_header(manifest)) + manifest.count * image_bytes:
@@ -166,7 +212,11 @@ def _write_images(dataset: Dataset, out: Path, manifest: Contents, progress: OnB
     batch_size = min(max(_BATCH_BYTES // image_bytes, 1), 64 if dataset.costly else 4096)
     with (
         draft.open("r+b") as file,
-        read_batches(dataset, remaining, batch_size, "cuda" if on_gpu else "cpu") as batches,
+        closing(
+            encoding.batches(remaining)
+            if encoding
+            else read_batches(dataset, remaining, batch_size, "cuda" if on_gpu else "cpu")
+        ) as batches,
     ):
         file.truncate(file.seek(len(_header(manifest)) + manifest.count * image_bytes))
         saved_at = time.monotonic()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fmengine.config.schema import MOST_BATCH
 from fmengine.data import Dataset
 from fmengine.data.matching import open_for_model
 from fmengine.errors import FmengineError
+from fmengine.evaluation.per_sample import check_table, write_table
 from fmengine.evaluation.runtime import (
     DEFAULT_TOLERANCE,
     Kernels,
@@ -28,8 +29,9 @@ from fmengine.evaluation.runtime import (
 )
 from fmengine.evaluation.sampler import read_all
 from fmengine.evaluation.statistics import Mean
+from fmengine.flow import Space
 from fmengine.ode import LikelihoodEstimator, Samples, Trace
-from fmengine.ranks import joined
+from fmengine.ranks import Ranks, joined
 from fmengine.store import TrainedField
 
 FAST_TOLERANCE = 1e-4
@@ -40,18 +42,19 @@ _CHECKERBOARD_POINTS = 4096
 _BATCHES_A_CHUNK = 8
 _MOST_EXACT_DIMENSIONS = 8
 _MOST_DRAWS = 10_000
+_PROBES_FOR_AN_ERROR = 4
 
 
-@dataclass(frozen=True)
-class BitsPerDim:
-    bpd: float
-    stderr: float | None
-    """Over samples. None for a single one."""
+@dataclass(frozen=True, kw_only=True)
+class LogDensity:
+    """All that is said of latents. A VAE gives no density of pixels, so they have no bits per dimension."""
+
     log_prob: float
     """Mean nats a sample, in the data's own units."""
-    k: int
-    bpd_k1: float
-    """The mean over single draws. Probe noise biases `bpd` downwards when k > 1, and not this."""
+    log_prob_stderr: float | None
+    """Over samples. None for a single one."""
+    of: str
+    """What it is a density of: images, latents, fields or rows."""
     n: int
     failed: list[int]
     """Positions of the samples left out because a solve failed."""
@@ -63,18 +66,35 @@ class BitsPerDim:
     conditional: bool
     """Whether the model was told each sample's class, vector or image."""
     precision: str
+
+    def __str__(self) -> str:
+        error = "" if self.log_prob_stderr is None else f" ± {self.log_prob_stderr:,.3f}"
+        given = ", given the condition" * self.conditional
+        return f"log p {self.log_prob:,.3f}{error} nats a sample, of the latents and not of pixels{given}\n{self._how}"
+
+    @property
+    def _how(self) -> str:
+        trace = f"{self.probes} Hutchinson probe{'s' * (self.probes > 1)}" if self.probes else "exact trace"
+        return f"{self.n:,} samples, {trace}, {self.nfe:.0f} NFE at tolerance {self.tolerance:g}, {self.precision}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BitsPerDim(LogDensity):
+    bpd: float
+    stderr: float | None
+    k: int
+    bpd_k1: float
+    """The mean over single draws. Probe noise biases `bpd` downwards when k > 1, and not this."""
     bpd_minus_fp32: float | None = None
     """On a few of the samples, against fp32 at the tolerance asked for, or the paper's."""
 
     def __str__(self) -> str:
         error = "" if self.stderr is None else f" ± {self.stderr:.3f}"
         single = f" ({self.bpd_k1:.3f} at K = 1)" if self.k > 1 else ""
-        trace = f"{self.probes} Hutchinson probe{'s' * (self.probes > 1)}" if self.probes else "exact trace"
         check = "" if self.bpd_minus_fp32 is None else f" ({self.bpd_minus_fp32:+.4f} bpd from fp32 on a few samples)"
         return (
             f"{self.bpd:.3f}{error} bits/dim at K = {self.k}{single}{', given the condition' * self.conditional}; "
-            f"log p {self.log_prob:,.3f} nats a sample\n"
-            f"{self.n:,} samples, {trace}, {self.nfe:.0f} NFE at tolerance {self.tolerance:g}, {self.precision}{check}"
+            f"log p {self.log_prob:,.3f} nats a sample\n{self._how}{check}"
         )
 
 
@@ -83,22 +103,27 @@ def likelihood(
     data: Any = None,
     *,
     condition: Any = None,
+    out: str | Path | None = None,
     n: int | None = None,
     k: int = 1,
     trace: Trace | None = None,
-    probes: int = 1,
+    probes: int | None = None,
     tol: float | None = None,
     seed: int = 0,
     precision: str = "auto",
     kernels: Kernels = "auto",
     batch_size: int | None = None,
+    overwrite: bool = False,
     network: nn.Module | None = None,
-) -> BitsPerDim:
+) -> BitsPerDim | LogDensity:
     """What the command does, with its options. A fast setting is first checked on a few samples."""
     require_counts(_MOST_DRAWS, k=k)
     require_counts(MOST_BATCH, batch_size=batch_size)
     require_counts(2**62, n=n)
-    with joined():
+    table = None if out is None else Path(out).expanduser()
+    with joined() as ranks:
+        if table:
+            ranks.on_first_rank(lambda: check_table(table, overwrite))
         field = open_field(run, precision, tol, kernels, network)
         field.require_velocity("A likelihood")
         if field.config.data.kind == "checkerboard":
@@ -107,12 +132,19 @@ def likelihood(
             n = n or _CHECKERBOARD_POINTS
         elif data is None:
             raise FmengineError(f"Name the {field.space.name} to score with --data.")
+        if field.space.encoder and k > 1:
+            raise FmengineError("--k averages over the bins of pixels, and latents have none. Leave it out.")
+        if probes is None:
+            probes = _PROBES_FOR_AN_ERROR if table and choose_trace(field, trace, 1) == "hutchinson" else 1
         dataset = open_for_model(field.config, data, condition)
         count, careful = min(n or len(dataset), len(dataset)), DEFAULT_TOLERANCE if tol is None else tol
         fast = FAST_TOLERANCE if tol is None else tol
 
-        def measure(field: TrainedField, tolerance: float) -> BitsPerDim:
-            return measure_bpd(field, dataset, count, k, trace, probes, tolerance, seed, batch_size)
+        def measure(field: TrainedField, tolerance: float, shift: float = math.nan) -> LogDensity:
+            result = measure_bpd(field, dataset, count, k, trace, probes, tolerance, seed, batch_size, table)
+            if field.space.encoder:
+                return LogDensity(**{key.name: getattr(result, key.name) for key in fields(LogDensity)})
+            return replace(result, bpd_minus_fp32=None if math.isnan(shift) else shift)
 
         def few(field: TrainedField, tolerance: float) -> Tensor:
             parts = _log_probs(
@@ -128,7 +160,7 @@ def likelihood(
         if not abs(shift) < MOST_SHIFT_BPD and precision in ("auto", "fp32"):
             return measure(exact, careful)
         del exact
-        return replace(measure(field, fast), bpd_minus_fp32=None if math.isnan(shift) else shift)
+        return measure(field, fast, shift)
 
 
 def choose_positions(dataset: Dataset, count: int | None, seed: int) -> Tensor:
@@ -148,21 +180,29 @@ def measure_bpd(
     tolerance: float = DEFAULT_TOLERANCE,
     seed: int = 0,
     batch_size: int | None = None,
+    table: Path | None = None,
 ) -> BitsPerDim:
-    """`dataset` is as `open_for_model` gives it."""
+    """`dataset` is as `open_for_model` gives it. `table` gets a row for each sample."""
     space, trace = field.space, choose_trace(field, trace, probes)
     bound, single, evaluations, failed = Mean(), Mean(), Mean(), []
-    for indices, log_prob, nfe in _log_probs(field, dataset, count, k, trace, probes, tolerance, seed, batch_size):
+    kept, nats_a_bit = [], space.dimensions * math.log(2)
+    for part in _log_probs(field, dataset, count, k, trace, probes, tolerance, seed, batch_size):
+        indices, log_prob, nfe, _ = part
+        kept += [part] if table else []
         ok = log_prob.isfinite().all(1)
         failed += indices[~ok].tolist()
         bound.add(space.bits_per_dim(log_prob[ok].logsumexp(1) - math.log(k)))
         single.add(space.bits_per_dim(log_prob[ok].mean(1)))
         evaluations.add(nfe[ok])
     require_some_solved(bound.count)
+    if table:
+        Ranks.connected().on_first_rank(lambda: _write_rows(table, dataset, space, kept))
     return BitsPerDim(
         bpd=bound.value,
         stderr=bound.stderr,
-        log_prob=-bound.value * space.dimensions * math.log(2),
+        log_prob=-bound.value * nats_a_bit,
+        log_prob_stderr=bound.stderr and bound.stderr * nats_a_bit,
+        of=space.name,
         k=k,
         bpd_k1=single.value,
         n=bound.count,
@@ -187,6 +227,18 @@ class _Scored(NamedTuple):
     log_prob: Tensor
     """[N, k], in the flow's units."""
     nfe: Tensor
+    probe_error: Tensor
+    """Of `log_prob`: 0 with an exact trace, and NaN with one probe."""
+
+
+def _write_rows(table: Path, dataset: Dataset, space: Space, parts: list[_Scored]) -> None:
+    indices, draws, nfe, errors = map(torch.cat, zip(*parts, strict=True))
+    log_prob = draws.logsumexp(1) - math.log(draws.shape[1])
+    error = (draws.softmax(1) * errors).norm(dim=1)  # each draw's, by its share of the mean density
+    columns = {"log_prob": log_prob + space.log_determinant, "log_prob_probe_error": error}
+    if not space.encoder:
+        columns |= {"bpd": space.bits_per_dim(log_prob), "bpd_probe_error": error / (space.dimensions * math.log(2))}
+    write_table(table, dataset, indices.tolist(), columns | {"nfe": nfe.double().mean(1)})
 
 
 def _log_probs(
@@ -204,7 +256,9 @@ def _log_probs(
     slots = batch_size or default_batch_size(field.config, device, backward=True)
     chunk_size = even_chunk_size(len(positions), math.ceil(_BATCHES_A_CHUNK * slots / k))
     options = {"atol": tolerance, "rtol": tolerance, "batch_size": min(slots, k * chunk_size)}
-    estimator = LikelihoodEstimator(field, choose_trace(field, trace, probes), probes, seed, **options)
+    trace = choose_trace(field, trace, probes)
+    estimator = LikelihoodEstimator(field, trace, probes, seed, **options)
+    no_spread = 0.0 if trace == "exact" else math.nan
 
     def work(chunk: range, report: Report) -> _Scored:
         batch = read_all(dataset, positions[chunk.start : chunk.stop], device)
@@ -215,8 +269,11 @@ def _log_probs(
                 x = field.space.encode(batch.x, rng.keys(seed, "likelihood", draw, batch.indices))
                 yield Samples(x, cond, batch.indices + draw * len(dataset))
 
-        solved = [(one.log_prob, one.nfe) for one in estimator.stream(draws(), lambda done: report(done / k))]
-        log_prob, nfe = (torch.stack(column, 1).cpu() for column in zip(*solved, strict=True))
-        return _Scored(batch.indices.cpu(), log_prob.double(), nfe)
+        solved = [
+            (one.log_prob, one.nfe, one.log_prob * 0 + (no_spread if one.probe_error is None else one.probe_error))
+            for one in estimator.stream(draws(), lambda done: report(done / k))
+        ]
+        log_prob, nfe, error = (torch.stack(column, 1).cpu() for column in zip(*solved, strict=True))
+        return _Scored(batch.indices.cpu(), log_prob.double(), nfe, error.double())
 
     return spread(work, len(positions), chunk_size, "Likelihood")

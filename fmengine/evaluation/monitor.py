@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fmengine.config import Config
-from fmengine.data.matching import open_in_space
+from fmengine.data.matching import open_pictures, reading_of
 from fmengine.errors import FmengineError
 from fmengine.evaluation.features import load_features
 from fmengine.evaluation.outputs import write_samples
@@ -28,7 +28,7 @@ class Monitor:
             backend = "reference" if config.kernels == "reference" else "auto"
             solve(lambda x, t: -x, torch.ones(2, 2, device=ranks.device), "euler", nfe=1, kernels=backend)
         if config.eval.score_images:
-            if config.data.kind != "images" or config.eval.score_images < 2:
+            if config.data.kind not in ("images", "latents") or config.eval.score_images < 2:
                 raise FmengineError("eval.score_images needs 8-bit images, and at least 2 of them.")
             # Now, so that missing weights stop the job before it trains and not hours in.
             self._features = load_features(config.eval.score_features, ranks.device)
@@ -51,7 +51,9 @@ class Monitor:
             scores |= {"adaptive_nfe": nfe.value} if nfe.count else {}
         if count := sampler.available(config.eval.score_images):
             require_pixels(field)
-            reference = open_in_space(config, training_data, field.space, held_out=False)
+            reference = open_pictures(
+                training_data, field.space.decoded_shape, axes=config.data.axes, **reading_of(config)
+            )
             scoring = Scoring(self._features, describe(reference, self._features, config.data.colour_profiles))
             measured = scoring.of_samples(sampler, self._setting, count)
             scores |= {name: measured[name] for name in (self._features.metric, "inception_score") if name in measured}

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 import tempfile
 import zipfile
@@ -33,7 +34,7 @@ def check_output(out: Path, space: Space, count: int, overwrite: bool) -> None:
     elif is_taken(out):
         # Old files left among the new ones would be scored with them, so not even --overwrite allows it.
         raise FmengineError(f"{out} exists. A folder of samples must be new or empty.")
-    if suffix == ".png" and count * space.dimensions > _MOST_DRAWN_VALUES:
+    if suffix == ".png" and count * math.prod(space.decoded_shape) > _MOST_DRAWN_VALUES:
         raise FmengineError(f"{count:,} samples are too many for one picture. Write an .npz or a folder.")
 
 

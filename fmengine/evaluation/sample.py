@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from fmengine.config.schema import MOST_BATCH, MOST_SAMPLES
 from fmengine.errors import FmengineError
 from fmengine.evaluation.densities import DensitySampler
 from fmengine.evaluation.fitted import fitted_setting
+from fmengine.evaluation.inpainting import Inpainter
 from fmengine.evaluation.outputs import check_output, write_samples
 from fmengine.evaluation.runtime import Kernels, open_field, require_counts, require_some_solved
 from fmengine.evaluation.sampler import Drawn, Request, Sampler, Setting, read_all
@@ -62,6 +64,8 @@ def sample(
     label: str | int | None = None,
     condition: Any = None,
     originals: Any = None,
+    inpaint: Any = None,
+    mask: Any = None,
     log_prob: bool = False,
     guide: str | Path | None = None,
     guidance: float = 1.0,
@@ -81,6 +85,10 @@ def sample(
     file = None if out is None else Path(out).expanduser()
     if log_prob and (solver == "fitted" or (file and file.suffix.lower() != ".npz")):
         raise FmengineError("--log-prob needs --out X.npz, and a solver other than a fitted one.")
+    if (inpainting := inpaint is not None or mask is not None) and (log_prob or solver == "fitted"):
+        raise FmengineError(
+            "--inpaint follows another field than the model's: leave out --log-prob and --solver fitted."
+        )
     with joined() as ranks:
         field = open_field(run, precision, setting.tolerance, kernels, network)
         if field.config.is_student or solver == "student":
@@ -89,7 +97,8 @@ def sample(
             field.require_velocity("--log-prob")
         worse = open_guide(guide, field, guidance != 1, network)
         request = Request(seed, label, guidance, guidance_interval, condition, originals, worse)
-        sampler = (DensitySampler if log_prob else Sampler)(field, request, batch_size)
+        kind = partial(Inpainter, images=inpaint, mask=mask) if inpainting else DensitySampler if log_prob else Sampler
+        sampler = kind(field, request, batch_size)
         if solver == "fitted" or (solver is None and shift == 1):
             setting = fitted_setting(sampler, nfe, required=solver == "fitted") or setting
         usual = _DEFAULT_COUNT if field.space.shape[1:] else _DEFAULT_ROWS
@@ -109,7 +118,7 @@ def sample(
             deque(chunks, maxlen=0)
     return Sampled(
         x=x,
-        labels=labels if field.condition.classes else None,
+        labels=labels if labels is not None and len(labels) else None,
         n=tally.nfe.count,
         failed=tally.failed,
         solver=setting.name,

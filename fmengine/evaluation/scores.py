@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fmengine import rng
-from fmengine.data import Dataset, open_dataset
+from fmengine.data import Dataset
+from fmengine.data.matching import open_pictures
 from fmengine.errors import FmengineError
 from fmengine.evaluation.features import Features, load_features
 from fmengine.evaluation.runtime import Report, Tensors, cached, device_of, spread
@@ -36,7 +37,7 @@ def score(
     """What the command does, with its options. Gives what `--json` prints."""
     profiles = "ignore" if ignore_profiles else "convert"
     with joined() as ranks:
-        dataset = open_dataset(samples, deep=False, colour_profiles=profiles)
+        dataset = open_pictures(samples, None, colour_profiles=profiles)
         scoring = Scoring.open(reference, dataset.sample_shape, features, ranks.device, profiles)
         return scoring.of_images(_reader(dataset, scoring.features), len(dataset), _CHUNK_SIZE, thorough=True)
 
@@ -52,14 +53,15 @@ class Scoring:
     ) -> "Scoring":
         """Reference images get the samples' size and channels, as in training."""
         source = stored_statistics(reference) if features == "inception" else None
-        source = source or open_dataset(reference, (shape[1], shape[2]), shape[0], deep=False, colour_profiles=profiles)
+        source = source or open_pictures(reference, shape, colour_profiles=profiles)
         network = load_features(features, device)
         return cls(network, source if isinstance(source, Gaussian) else describe(source, network, profiles))
 
     @classmethod
     def of_model(cls, field: TrainedField, reference: Any, features: str) -> "Scoring":
         require_pixels(field)
-        return cls.open(reference, field.space.shape, features, device_of(field), field.config.data.colour_profiles)
+        profiles = field.config.data.colour_profiles
+        return cls.open(reference, field.space.decoded_shape, features, device_of(field), profiles)
 
     def of_samples(self, sampler: Sampler, setting: Setting, count: int) -> dict[str, Any]:
         """Sample and score in one stream, with nothing written."""

@@ -6,7 +6,7 @@ from fmengine.flow.fields import AutoguidedField, DerivedField, GuidedField, Vel
 from fmengine.flow.jumps import JumpField, Jumps
 from fmengine.flow.objectives import Objective, build_objective
 from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
-from fmengine.flow.spaces import Pixels, Space, space_of
+from fmengine.flow.spaces import Latents, Pixels, Space, space_of
 
 __all__ = [
     "AutoguidedField",
@@ -20,6 +20,7 @@ __all__ = [
     "GuidedField",
     "JumpField",
     "Jumps",
+    "Latents",
     "OTPath",
     "Objective",
     "Path",

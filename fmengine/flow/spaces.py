@@ -1,4 +1,4 @@
-"""How stored data becomes x1, and how a sample goes back: 8-bit pixels, float fields or table rows.
+"""How stored data becomes x1, and how a sample goes back: 8-bit pixels, latents, float fields or table rows.
 
 "Stored" is as a batch holds it: images NHWC and tables [N, D], in the data's own units.
 """
@@ -6,6 +6,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fmengine import rng
-from fmengine.config import Config, Units
+from fmengine.config import Config, Encoder, Units
+from fmengine.vae import Vae
 
 
 class Space(ABC):
@@ -22,9 +24,12 @@ class Space(ABC):
     file_suffix: str | None = None
     """That of the file that holds one sample, if any does."""
     units: Units | None = None
+    encoder: Encoder | None = None
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
+        self.decoded_shape = shape
+        """(C, H, W) or (D,) of a sample as the user gets it."""
         self.dimensions = math.prod(shape)
 
     @abstractmethod
@@ -157,6 +162,42 @@ class Fields(Table):
         tifffile.imwrite(file, values, photometric=colour, planarconfig="contig" if values.ndim == 3 else None)
 
 
+class Latents(Pixels):
+    """Pictures by way of a VAE: x is a draw from its posterior, scaled channel by channel as a field is.
+
+    Stored, they are pictures or the rows of a prepared set, whose channels begin with the means and the deviations.
+    """
+
+    name = "latents"
+    encoder: Encoder
+
+    def __init__(self, shape: tuple[int, ...], units: Units, encoder: Encoder) -> None:
+        super().__init__(shape)
+        self.encoder, self.decoded_shape, self._scaled = encoder, encoder.picture_shape(*shape[1:]), Table(shape, units)
+
+    @cached_property
+    def vae(self) -> Vae:
+        """Training on a prepared set does without it."""
+        return Vae.of(self.encoder)
+
+    def encode(self, stored: Tensor, keys: Tensor | None = None) -> Tensor:
+        """Without `keys`, the posterior's mean."""
+        moments = self.vae.moments(stored) if stored.dtype == torch.uint8 else stored
+        mean, std = moments.split(self.shape[0], -1)[:2]
+        return self._scaled.encode(mean if keys is None else mean.addcmul(std, rng.normal(keys, mean.shape[1:])))
+
+    def decode(self, x: Tensor) -> Tensor:
+        return self.vae.pictures(self._scaled.decode(x))
+
+    @property
+    def log_determinant(self) -> float:
+        """To the VAE's own units. It says nothing of pixels, of which a VAE gives no density."""
+        return self._scaled.log_determinant
+
+    def preview(self, x: Tensor) -> Tensor:
+        return self.decode(x.cuda() if torch.cuda.is_available() else x).to(x.device)
+
+
 def space_for(shape: tuple[int, ...], units: Units | None) -> Space:
     if units is None:
         return Pixels(shape)
@@ -168,4 +209,4 @@ def space_of(config: Config) -> Space:
     shape, units = config.sample_shape, config.data.units
     if units is None and config.data.kind != "images":
         units = Units(dtype="float32", axes="CHW" if shape[1:] else "D", mean=(0,) * shape[0], std=(1,) * shape[0])
-    return space_for(shape, units)
+    return Latents(shape, units, config.data.encoder) if units and config.data.encoder else space_for(shape, units)

@@ -7,7 +7,7 @@ bundle depends on the ranks or the ZeRO stage that wrote it.
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,6 +108,7 @@ def write_bundle(
     parts: Parts,
     progress: ResumeState | None = None,
     texts: Mapping[str, str] | None = None,
+    add_files: Callable[[Path], object] = lambda folder: None,
 ) -> None:
     """`path` appears whole or not at all. Lazy `parts` are in memory one at a time."""
     with writing(path):
@@ -115,13 +116,14 @@ def write_bundle(
             draft.mkdir()
             for name, text in {**(texts or {}), CONFIG: config.to_json()}.items():
                 (draft / name).write_text(text, encoding="utf-8")
+            add_files(draft)
             digests = {}
             for part, tensors in parts:
                 digests[part] = _write_part(draft, part, tensors)
                 del tensors  # before the next part is made
             manifest = Manifest(format_version=FORMAT_VERSION, step=step, sha256=digests, progress=progress)
             (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            for written in (*draft.iterdir(), draft):
+            for written in (*draft.rglob("*"), draft):
                 flush_to_disk(written)
         flush_to_disk(path.parent)
 

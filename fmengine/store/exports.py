@@ -12,7 +12,8 @@ from fmengine.files import is_taken, replacing
 from fmengine.flow import condition_of, space_of
 from fmengine.store.bundle import write_bundle
 from fmengine.store.diffusers_export import DIFFUSERS_USAGE, write_diffusers
-from fmengine.store.models import SOLVERS_FILE, StoredModel, no_velocity, read_model
+from fmengine.store.models import SOLVERS_FILE, StoredModel, no_velocity, read_model, with_vae_at
+from fmengine.vae import FOLDER, Vae
 
 _USAGE = """import torch
 import fmengine
@@ -52,12 +53,22 @@ def export(
     texts = {"README.md": _model_card(model, format, _usage(model.config, network_name))}
     if (solvers := model.folder / SOLVERS_FILE).is_file():
         texts[SOLVERS_FILE] = solvers.read_text("utf-8")
-    write_bundle(out, without_local_details(model.config), model.step, [("ema", model.weights)], texts=texts)
+    encoder = model.config.data.encoder
+
+    def add_vae(folder: Path) -> None:
+        """One from the Hub is only named. One from a folder goes along, since nobody else has that folder."""
+        if encoder and not encoder.revision:
+            Vae.of(encoder).copy_to(folder / FOLDER)
+
+    parts = [("ema", model.weights)]
+    write_bundle(out, without_local_details(model.config), model.step, parts, texts=texts, add_files=add_vae)
     return out
 
 
 def without_local_details(config: Config) -> Config:
     """Paths name users and machines, and DeepSpeed's monitors can hold API keys."""
+    if config.data.encoder and not config.data.encoder.revision:
+        config = with_vae_at(config, FOLDER)
     return config.model_copy(
         update={
             "output_dir": Config().output_dir,
@@ -107,6 +118,8 @@ def _model_card(model: StoredModel, library: str, usage: str) -> str:
         facts["Distilled"] = (
             f"for up to {config.distill.most_nfe} evaluations, with guidance {config.distill.guidance:g}"
         )
+    if encoder := config.data.encoder:
+        facts["VAE"] = f"{encoder.name} at {encoder.revision}" if encoder.revision else f"in `{FOLDER}/`"
     # The user's names stay text: as JSON each is one line, and none can close the block.
     classes = json.dumps(config.data.classes, indent=1, ensure_ascii=False).replace("`", r"\u0060")
     return "\n".join(

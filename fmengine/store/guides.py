@@ -82,7 +82,7 @@ def _likeness(config: Config) -> dict[str, object]:
     along = torch.stack(path(torch.linspace(*path.time_range, 9, dtype=torch.float64)))
     return {
         "samples' shape": config.sample_shape,
-        "space": (config.data.kind, config.data.units),
+        "space": (config.data.kind, config.data.units, config.data.encoder and config.data.encoder.checksum),
         "condition": (condition.shape, condition.classes, config.data.condition),
         "path": along.round(decimals=9).tolist(),
         "flow.coupling": config.flow.coupling,

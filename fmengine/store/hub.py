@@ -7,6 +7,7 @@ from fmengine.config import Config
 from fmengine.errors import FmengineError
 
 _FILES = ["manifest.json", "config.json", "ema.safetensors", "solvers.json"]  # data only, never code or pickles
+_FILES += ["vae/config.json", "vae/diffusion_pytorch_model.safetensors"]
 
 
 def locate(name: str | Path) -> Path:

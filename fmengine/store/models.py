@@ -16,6 +16,7 @@ from fmengine.precision import full_float32
 from fmengine.store.bundle import MANIFEST, Bundle, Tensors
 from fmengine.store.hub import locate
 from fmengine.store.run_folder import RunFolder
+from fmengine.vae import FOLDER
 
 SOLVERS_FILE = "solvers.json"
 
@@ -108,6 +109,12 @@ def no_velocity(student: Path, use: str) -> FmengineError:
     )
 
 
+def with_vae_at(config: Config, folder: str | Path) -> Config:
+    assert config.data.encoder
+    encoder = config.data.encoder.model_copy(update={"name": str(folder)})
+    return config.model_copy(update={"data": config.data.model_copy(update={"encoder": encoder})})
+
+
 def read_model(path: str | Path, ema: bool = True) -> StoredModel:
     """The verified weights of an export, a checkpoint, a run's newest whole checkpoint or a Hugging Face id."""
     folder, part = locate(path), "ema" if ema else "weights"
@@ -119,7 +126,10 @@ def read_model(path: str | Path, ema: bool = True) -> StoredModel:
         bundle = newest
     else:
         raise FmengineError(f"{path} has no checkpoint yet. Let the run reach train.checkpoint_every steps.")
-    return StoredModel(bundle.config, bundle.read(part), bundle.step, folder, bundle.manifest.sha256[part])
+    config = bundle.config
+    if config.data.encoder and config.data.encoder.name == FOLDER:
+        config = with_vae_at(config, bundle.path.absolute() / FOLDER)
+    return StoredModel(config, bundle.read(part), bundle.step, folder, bundle.manifest.sha256[part])
 
 
 def build_field(

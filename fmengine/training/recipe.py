@@ -29,7 +29,8 @@ def recipe_for(overrides: Sequence[str]) -> Config:
     values["data"] = {"kind": kind, "channels": channels, "flip": False}  # mirrored text is not text
     values["data"] |= {"image_size": sides} if sides else {}
     values["train"] |= {"warmup_steps": values["train"]["steps"] // 50}
-    return load_recipe(values, overrides)
+    in_latents = [f"data.image_size={size}"] * (kind == "latents")  # --size may be that of their pictures
+    return load_recipe(values, [*overrides, *in_latents])
 
 
 def _open(data: DataConfig) -> Dataset:

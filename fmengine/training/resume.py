@@ -5,6 +5,7 @@ from typing import Any
 
 from fmengine.config import Config, changed
 from fmengine.errors import FmengineError
+from fmengine.flow import space_of
 from fmengine.store import Bundle
 from fmengine.training.fine_tuning import NETWORK_KEYS
 
@@ -34,7 +35,7 @@ FREE_KEYS = (
     "distill.guide",
     "deepspeed",
 )
-MEASURED_KEYS = ("data.classes", "data.units", "data.condition", "begun_in_format")
+MEASURED_KEYS = ("data.classes", "data.units", "data.condition", "data.encoder", "begun_in_format")
 # Unless the user gives them again, these are the run's own: to forget one must lose nothing, and defaults may change.
 _REMEMBERED_KEYS = (
     "train.keep_checkpoints",
@@ -51,6 +52,8 @@ _CURE = "To start a new run, change output_dir; train.init_from lets it begin wi
 
 def with_settings_of(config: Config, earlier: Config, resuming: bool) -> Config:
     """What the run decided for itself when it began, or took from its data or from the model that it fine-tunes."""
+    if earlier.data.encoder and config.data.sides == space_of(earlier).decoded_shape[1:]:
+        config = changed(config, {"data.image_size": earlier.data.image_size})  # it was given in pixels
     keys = [*_REMEMBERED_KEYS]
     if earlier.data.kind != "images" or config.data.kind != "images":
         keys += ["data.image_size", "data.channels", "data.flip", "model.attention_sizes"]

@@ -18,6 +18,7 @@ from fmengine.store import Bundle, read_model
 from fmengine.store.models import no_velocity
 from fmengine.training.fine_tuning import starting_weights, with_network_of
 from fmengine.training.resume import MEASURED_KEYS, refuse_changes, refuse_other_data, with_settings_of
+from fmengine.vae import Vae
 
 _UNET_KEYS = ("model.multipliers", "model.attention_sizes", "model.groups")
 _TRANSFORMER_KEYS = ("model.patch_size", "model.bottleneck", "model.class_tokens", "compile")
@@ -96,6 +97,8 @@ def settle(
         refuse_other_data(config, checkpoint, training_set.fingerprint)
     config, training_set, ranges = _measured(config, training_set)
 
+    if config.data.encoder and (config.eval.grid_images or config.eval.score_images):
+        Vae.of(config.data.encoder).check()  # now, and not at the first evaluation
     data, held_out = config.data, training_set if isinstance(training_set, Checkerboard) else None
     if data.held_out_path and not held_out:
         held_out = open_for_model(config, data.held_out_path, data.held_out_condition_path)
@@ -124,7 +127,7 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
         raise FmengineError("No training data is named. Add --data path/to/images.")
     dataset = open_as_configured(config, source, suggested=suggested)
     (channels, *sides), kind = dataset.sample_shape, kind_of(dataset)
-    if "kind" not in suggested and (kind == "table") != (data.kind == "table"):
+    if "kind" not in suggested and kind != data.kind and {kind, data.kind} & {"table", "latents"}:
         raise FmengineError(f"data.kind is {data.kind}, but the data is of kind {kind}.")
     if not config.model.takes(dataset.sample_shape):
         raise FmengineError(
@@ -133,7 +136,8 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
         )
     changes: dict[str, Any] = {"data.kind": kind if "kind" in suggested else data.kind, "data.channels": channels}
     changes |= {"data.image_size": sides} if sides else {}
-    if not sides or changes["data.kind"] != "images" and not config.states("data.flip"):
+    changes["data.encoder"] = dataset.encoder and dataset.encoder.model_dump()
+    if not sides or changes["data.kind"] == "fields" and not config.states("data.flip"):
         changes["data.flip"] = False  # a mirrored wind would blow the wrong way
     if data.condition_path:
         size = (sides[0], sides[1]) if sides else None
@@ -146,6 +150,8 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
 
 
 def kind_of(dataset: Dataset) -> str:
+    if dataset.encoder:
+        return "latents"
     return "table" if len(dataset.sample_shape) == 1 else "fields" if dataset.deep else "images"
 
 
@@ -205,7 +211,8 @@ def _describe(config: Config, dataset: Dataset, ranges: str) -> str:
         return f"Drawing points from the checkerboard, {ranges}."
     (channels, *sides), names = config.sample_shape, config.data.classes or class_labels(dataset)
     shape = f"{channels} column{'s' * (channels > 1)}"
-    shape = f"{sides[0]}×{sides[1]} px, {channels} channel{'s' * (channels > 1)}" if sides else shape
+    unit = "" if config.data.encoder else " px"
+    shape = f"{sides[0]}×{sides[1]}{unit}, {channels} channel{'s' * (channels > 1)}" if sides else shape
     text = f"Read {len(dataset):,} {space_of(config).name} of {shape}, {dataset.dtype} {ranges}, "
     text += f"in {len(names):,} class{'es' * (len(names) > 1)}: {listed(names)}." if names else "without classes."
     if len(names) > 1 and condition_of(config).shape is None:
