@@ -24,23 +24,24 @@ from harness import DEVICE, ON_GPU, Report, Row
 import ahead
 import baselines
 from fmengine.config import load_config
+from fmengine.models.cost import Step
 from solving import equal_error, libraries, networks, on_cpu
 from solving.libraries import Job
 from workers import Plan, measure_all
 
-TASKS: tuple[str, ...] = ("sample", "likelihood")
+TASKS: tuple[Step, ...] = ("sample", "likelihood")
 THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
 OURS = {"ours": partial(libraries.ours, graphs=False)}
 if ON_GPU:
     OURS = {"ours": libraries.ours, "ours, no graphs": OURS["ours"]}
-# Batches that fill an H100, and that the eager baseline has the memory for in float32.
+# Batches that fill an H100, and that the eager baseline has the memory for.
 LARGE_BATCH = {"sample": {"in128": 32, "in32": 256}, "likelihood": {"in128": 16, "in32": 128}}
 
 
 @dataclass(frozen=True)
 class Timing:
     preset: str
-    task: str
+    task: Step
     batch: int
     network: networks.Kind
     solvers: tuple[str, ...] = ("heun",)
@@ -87,7 +88,7 @@ def _time(build: Callable[[], libraries.Run], x: torch.Tensor, least_seconds: fl
     nfe = run(x)
     if ON_GPU:
         harness.release_memory()  # the memory of a first trial is not counted
-        run(x)  # completes our captures, and gives an eager contender its memory back before the clock starts
+        run(x)  # gives an eager contender its memory back before the clock starts
     times = [harness.wall_seconds(lambda: run(x))]
     while sum(times) < least_seconds:
         times.append(harness.wall_seconds(lambda: run(x)))

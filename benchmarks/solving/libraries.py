@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fmengine.evaluation.likelihood import FAST_TOLERANCE
+from fmengine.evaluation.runtime import DEFAULT_TOLERANCE
 from fmengine.ode import Integrator, LikelihoodEstimator
 
 Field = Callable[[Tensor, Tensor], Tensor]
 Run = Callable[[Tensor], float]  # solves from x, and returns the evaluations that a sample cost
 
-TOLERANCE = {"atol": 1e-5, "rtol": 1e-5}
+TOLERANCES = {"sample": DEFAULT_TOLERANCE, "likelihood": FAST_TOLERANCE}  # the commands' defaults
 TORCHODE_SOLVERS = {"euler": "Euler", "heun": "Heun", "dopri5": "Dopri5"}
 
 
@@ -25,18 +27,24 @@ class Job:
     end: float = 1.0
 
     @property
+    def tolerances(self) -> dict[str, float]:
+        return dict.fromkeys(("atol", "rtol"), TOLERANCES[self.task])
+
+    @property
     def torchdiffeq_method(self) -> str:
         return "heun2" if self.solver == "heun" else self.solver
 
 
 def ours(field: Field, job: Job, graphs: bool | None = None) -> Run:
-    options: dict[str, Any] = {"solver": job.solver, "steps": job.steps, "graphs": graphs, **TOLERANCE}
+    options: dict[str, Any] = {"solver": job.solver, "steps": job.steps, "graphs": graphs, **job.tolerances}
     if job.task == "sample":
         solver: Any = Integrator(field, time_range=(0, job.end), **options)
     else:
         solver = LikelihoodEstimator(field, **options)
 
     def run(x: Tensor) -> float:
+        if x.is_cuda and solver.graphs is None:
+            solver.warm_up(x)
         nfe = solver(x).nfe.sum().item() / len(x)
         if x.is_cuda and graphs is None and solver.graphs.eager_reason:
             warnings.warn(f"Timed without CUDA graphs: {solver.graphs.eager_reason}", stacklevel=1)
@@ -72,7 +80,7 @@ def torchdiffeq(field: Field, job: Job, x: Tensor) -> None:
 
     options = {"step_size": job.end / job.steps} if job.steps else None
     ends = x.new_tensor([0, job.end])
-    odeint(lambda t, x: field(x, t), x, ends, method=job.torchdiffeq_method, options=options, **TOLERANCE)
+    odeint(lambda t, x: field(x, t), x, ends, method=job.torchdiffeq_method, options=options, **job.tolerances)
 
 
 @_counting
@@ -80,7 +88,7 @@ def flow_matching(field: Field, job: Job, x: Tensor) -> None:
     from flow_matching.solver import ODESolver
 
     solver = ODESolver(lambda x, t: field(x, t.expand(len(x))))
-    options = {"step_size": job.steps and 1 / job.steps, "method": job.torchdiffeq_method, **TOLERANCE}
+    options = {"step_size": job.steps and 1 / job.steps, "method": job.torchdiffeq_method, **job.tolerances}
     if job.task == "sample":
         solver.sample(x, time_grid=x.new_tensor([0, 1]), **options)
     else:
@@ -103,7 +111,7 @@ def torchode(field: Field, job: Job, x: Tensor) -> None:
     else:
         term = to.ODETerm(lambda t, y: field(y.view(shape), t).flatten(1))
     start, end = (x.new_full((len(x),), t) for t in ends)
-    controller = to.FixedStepController() if job.steps else to.IntegralController(term=term, **TOLERANCE)
+    controller = to.FixedStepController() if job.steps else to.IntegralController(term=term, **job.tolerances)
     solver = to.AutoDiffAdjoint(getattr(to, TORCHODE_SOLVERS[job.solver])(term=term), controller)
     solver.solve(to.InitialValueProblem(flat, start, end), dt0=(end - start) / job.steps if job.steps else None)
 

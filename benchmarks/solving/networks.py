@@ -9,17 +9,19 @@ from torch import Tensor, nn
 import baselines
 from baselines import Setting
 from fmengine.config import Config
-from fmengine.evaluation.runtime import DEFAULT_TOLERANCE, choose_precision
+from fmengine.evaluation.runtime import choose_precision
 from fmengine.flow.fields import DerivedField
 from fmengine.models import build_network
+from fmengine.models.cost import Step
 from fmengine.store import StoredModel, build_field
 from harness import DEVICE
+from solving.libraries import TOLERANCES
 
 Kind = Literal["ours", "eager", "compiled", "compiled whole"]
 
 
-def setting_for(config: Config, task: str, backend: str = "inductor") -> Setting:
-    return Setting(config, task, choose_precision("auto", DEFAULT_TOLERANCE, DEVICE), backend)
+def setting_for(config: Config, task: Step, backend: str = "inductor") -> Setting:
+    return Setting(config, task, choose_precision("auto", TOLERANCES[task], DEVICE), backend)
 
 
 def build(kind: Kind, setting: Setting) -> nn.Module:

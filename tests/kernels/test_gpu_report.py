@@ -65,8 +65,7 @@ def test_the_headline_comes_first_and_may_take_all_the_time(benchmark_module, mo
 def test_likelihood_is_timed_at_the_commands_precision(benchmark_module, monkeypatch):
     networks, gpu = benchmark_module("solving.networks"), torch.device("cuda")
     monkeypatch.setattr(networks, "DEVICE", gpu)
-    for task in ("sample", "likelihood"):
-        assert networks.setting_for(load_config("in32"), task).precision == choose_precision("auto", 1e-5, gpu)
+    assert networks.setting_for(load_config("in32"), "likelihood").precision == choose_precision("auto", None, gpu)
 
 
 def test_equal_error_takes_each_sides_cheapest_solver(benchmark_module):
