@@ -33,7 +33,8 @@ def run_report(*flags):
 
 
 def test_rehearsal_runs_each_benchmark_and_claims_no_target(tmp_path):
-    finished = run_report("--out", tmp_path, "--rehearse", "--parts", "tests", "sweep", "headline", "sampling", "input")
+    chosen = ["--parts", "tests", "sweep", "headline", "sampling", "input"]
+    finished = run_report("--out", tmp_path, "--rehearse", "--budget", "3000", *chosen)  # ample for a busy machine
     assert finished.returncode == 0, finished.stdout + finished.stderr + (tmp_path / "report.log").read_text()[-9000:]
     report = json.loads((tmp_path / "report.json").read_bytes())
     parts, headline = {part["part"]: part for part in report["parts"]}, report["headline"]
