@@ -74,9 +74,11 @@ def compile_launches(launches, architecture):
     rows = {}
     for module, name, args, kwargs in launches:
         dtypes = sorted({str(x.dtype) for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)})
-        if architecture < 89 and "torch.float8_e4m3fn" in dtypes:
+        kernel = getattr(importlib.import_module(module), name)
+        remakes = name == "norm_backward_sums" and args[kernel.arg_names.index("out_ptr")] is not None
+        if architecture < 89 and ("torch.float8_e4m3fn" in dtypes or remakes):
             continue
-        compiled = getattr(importlib.import_module(module), name).warmup(*args, grid=(1,), **kwargs)
+        compiled = kernel.warmup(*args, grid=(1,), **kwargs)
         if compiled.hash not in rows:
             rows[compiled.hash] = {
                 "name": name,

@@ -51,8 +51,8 @@ def specialisation(launch):
 
 
 def setting(launch):
-    """The kernel and its launch setting. A norm that writes FP8 differs only in its store, so one of each will do."""
-    if launch.name.startswith("norm_") and any(getattr(x, "dtype", None) == E4M3 for x in launch.args):
+    """The kernel and its launch setting. A norm that writes FP8 or peaks differs little, so one of each will do."""
+    if launch.name.startswith("norm_") and any(getattr(x, "dtype", None) in (E4M3, torch.int32) for x in launch.args):
         return launch.name
     return launch.name, *(value for value in launch.kwargs.values() if isinstance(value, int))
 

@@ -1,6 +1,6 @@
 """What a norm and the FP8 convolutions beside it tell one another, so that neither reads a tensor only to learn it.
 
-Autograd has no place for such by-products, so they ride on the tensor that they describe. A note is lost if the tensor
+Autograd has no place for such by-products, so they are filed under the tensor that they describe. A note is lost if it
 is copied or written to, and its reader then makes the pass itself.
 """
 
@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_left = WeakTensorKeyDictionary()  # not attributes, which would be saved with the tensor
 
 
 class Notes(NamedTuple):
@@ -24,11 +27,11 @@ class Notes(NamedTuple):
 
 def leave(tensor: Tensor, notes: Notes) -> None:
     if not tensor.is_inference():  # writes to those leave no trace
-        vars(tensor)["fp8_notes"] = tensor._version, notes
+        _left[tensor] = tensor._version, notes
 
 
 def read(tensor: Tensor) -> Notes:
-    if torch.compiler.is_compiling() or "fp8_notes" not in vars(tensor):
+    if torch.compiler.is_compiling() or tensor not in _left:
         return Notes()
-    version, notes = vars(tensor)["fp8_notes"]
+    version, notes = _left[tensor]
     return notes if version == tensor._version else Notes()
