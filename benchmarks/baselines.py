@@ -1,4 +1,4 @@
-"""torchcfm's U-Net, which is ADM's, built to one of our configs: as it ships, and at its fastest."""
+"""Built to one of our configs: torchcfm's U-Net, which is ADM's, as it ships and at its fastest; and diffusers' DiT."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -101,8 +101,37 @@ def compile_blocks(*blocks: nn.Module, backend: Any = "inductor") -> None:
         block.forward = partial(compiled, block)
 
 
-def _forward(block: nn.Module, *inputs: Tensor) -> Tensor:
-    return type(block).forward(block, *inputs)
+def _forward(block: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
+    return type(block).forward(block, *inputs, **options)
+
+
+class Dit(nn.Module):
+    """diffusers' DiT with a transformer config's depth, width, heads and patches, called as `network(t, x)`.
+
+    It has no class tokens, so it does fewer FLOPs than ours.
+    """
+
+    def __init__(self, config: Config) -> None:
+        from diffusers import DiTTransformer2DModel
+
+        super().__init__()
+        model, (channels, side, _) = config.model, config.sample_shape
+        self.network: Any = DiTTransformer2DModel(
+            num_attention_heads=model.channels // model.head_channels,
+            attention_head_dim=model.head_channels,
+            in_channels=channels,
+            num_layers=model.blocks,
+            sample_size=side,
+            patch_size=model.patch_size,
+            num_embeds_ada_norm=model.num_classes or 1,
+        )
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.network.transformer_blocks)
+
+    def forward(self, t: Tensor, x: Tensor) -> Tensor:
+        return self.network(x, 1000 * t, torch.zeros_like(t, dtype=torch.int64)).sample
 
 
 class _FastAttention(nn.Module):

@@ -45,6 +45,7 @@ class Part:
 PARTS = {
     "sweep": Part(300, ("benchmarks/kernel_microbench.py", "--sweep"), by_default=False),  # first, for all to use
     "headline": Part(BUDGET_SECONDS, ("benchmarks/train_throughput.py", "--parts", "headline")),
+    "transformer": Part(180, ("benchmarks/train_throughput.py", "--parts", "transformer")),
     "sampling": Part(300, ("benchmarks/nfe_throughput.py", "--parts", "presets", "equal-error")),
     "kernels": Part(120, ("benchmarks/kernel_microbench.py",)),
     # tests/evaluation has no GPU test, and imports packages that nothing here needs.

@@ -107,7 +107,7 @@ def run_timings(users: dict[Shape, list[str]], report: Report, compile_all: bool
     for shape, presets in users.items():
         if report.seconds_left < 0:
             break
-        row: Row = {"op": shape.op, "shape": str(shape), "pixels": shape.side**2, "presets": presets}
+        row: Row = {"op": shape.op, "shape": str(shape), "pixels": shape.tokens, "presets": presets}
         try:
             case = cases.build(shape)
             row |= time_ours(case, ceiling)

@@ -3,8 +3,10 @@
 networks    each op of ours and of the stock network, traced on the meta device
 compiled    the kernels that torch.compile would run on an H100; a few minutes for in128
 optimiser   all else in a training step, at each ZeRO stage, on one rank and on two
+host        for a transformer: the ops outside its blocks, and the time of a step that has no arithmetic
 
-These are counts, not timings, and need no GPU. The one timing is of the Python that our norm op costs the host.
+For a transformer, `compiled` is of the blocks alone, ours beside those of diffusers' DiT.
+These are counts, and need no GPU. The only timings are of what the host does.
 """
 
 import os
@@ -27,7 +29,7 @@ from fmengine.models.counting import Op, Trace
 from fmkernels import fused_norm
 
 STEPS = ["train", "sample", "likelihood"]
-PARTS = ["networks", "compiled", "optimiser"]
+PARTS = ["networks", "compiled", "optimiser", "host"]
 SHOWN_OPS = 12
 COLUMNS = ["step", "network", "non_matmul_gb", "with_optimiser_gb", "matmul_gb", "saved_gb", "gflop", "launches"]
 
@@ -142,12 +144,17 @@ def main() -> None:
     preset = args.config or ("tiny" if args.rehearse else "in128")
     config, report = load_config(preset, harness.TOY_NETWORK * args.rehearse + args.set), Report(args.json)
     has_baseline = config.model.kind == "unet" and harness.installed("torchcfm")
-    if not has_baseline:
+    is_transformer = config.model.kind == "transformer"
+    if not has_baseline and not is_transformer:
         report.left_out["compiled and stock"] = "needs torchcfm and a U-Net"
     optimisers = count_optimisers(config, args.batch, (1, 2)) if "optimiser" in args.parts else []
     for step in args.steps:
         if "compiled" in args.parts and has_baseline:
             record(report, preset, [count_compiled(config, step, args.batch)], optimisers)
+        if "compiled" in args.parts and is_transformer and step == "train":
+            from counting.transformer import count_blocks
+
+            record(report, preset, count_blocks(config, args.batch, harness.installed("diffusers")), [])
         if "networks" in args.parts:
             record(report, preset, count_traced(config, step, args.batch, has_baseline), optimisers)
     for row in report.rows if args.by_op else ():
@@ -159,6 +166,12 @@ def main() -> None:
     if optimisers:
         print(f"Outside the network, for a rank and a step:\n{harness.table(optimisers)}\n")
     report.rows += optimisers
+    if "host" in args.parts and is_transformer:
+        from counting.transformer import count_host
+
+        hosts = [count_host(config, optimizer, compile=not args.rehearse) for optimizer in ("adam", "muon")]
+        print(f"The host in a step, at full depth and next to no width (ms are timed):\n{harness.table(hosts)}\n")
+        report.rows += hosts
     report.headline["norm_host_us"] = microseconds = norm_host_microseconds(2 if args.rehearse else 200)
     print(f"Host time of one norm, forward and backward, without Triton's launches: {microseconds:.0f} µs (timed)")
     report.finish()

@@ -54,6 +54,7 @@ TARGETS = [
     Target("in128 FP8 training, img/s", 255, "in128_train_img_s_fp8"),
     Target("in128 FP8 training, times our bf16", 1.15, "in128_train_img_s_fp8", "in128_train_img_s_ours"),
     Target("in128 warm start, seconds", 30, "in128_start_up_s", at_most=True),
+    Target("in256-transformer training, img/s", 2700, "in256_transformer_train_img_s_ours"),
     *_solving("in128"),
     *_solving("in32"),
     Target("GroupNorm, time over a copy of its bytes", 1.15, "group_norm_time_over_copy", at_most=True),

@@ -7,6 +7,8 @@ accumulated   the same at the paper's whole batch
 stock         torchcfm's network as shipped, under autocast, with torch's default Adam and no EMA
 eager         the same in channels-last memory, with SDPA and fused Adam
 tuned         `eager` under torch.compile: block by block, or whole with --slow
+muon          `ours` with Muon
+dit           diffusers' DiT of a transformer preset's size, under autocast, compiled block by block, with fused Adam
 warm start    `fmengine train` on JPEG files, from its launch to the end of its first step, with kernels compiled
 """
 
@@ -38,9 +40,9 @@ from fmengine.training.plan import make_plan
 from workers import Plan, measure_all
 
 PAPER_BATCH_A_GPU = {"in128": 48, "in64": 128, "in32": 256, "cifar10": 128}
-BASELINES = ("stock", "eager", "tuned")
+BASELINES = {"stock": "torchcfm", "eager": "torchcfm", "tuned": "torchcfm", "dit": "diffusers"}
 STAGES = {f"stage{stage}": [f"deepspeed.zero_optimization.stage={stage}"] for stage in (1, 2, 3)}
-OVERRIDES = {"fp8": ["precision=fp8"], **STAGES}
+OVERRIDES = {"fp8": ["precision=fp8"], "muon": ["train.optimizer=muon"], **STAGES}
 TIMED_SECONDS = 3.0
 MOST_START_SECONDS = 120
 PROFILE_LENGTH = 25
@@ -62,11 +64,11 @@ class Case:
     def figure(self) -> str:
         if self.contender == "warm start":
             return f"{self.preset}_start_up_s"
-        return f"{self.preset}_train_img_s_{self.contender}"
+        return f"{self.preset.replace('-', '_')}_train_img_s_{self.contender}"
 
     @property
     def needs(self) -> list[str]:
-        return ["torchcfm" if self.contender in BASELINES else "deepspeed"]
+        return [BASELINES.get(self.contender, "deepspeed")]
 
     @property
     def overrides(self) -> list[str]:
@@ -118,6 +120,9 @@ def groups_of_cases(part: str, scratch: Path, rehearse: bool, slow: bool) -> lis
     def cases(preset: str, *contenders: str, batch: int | None = None) -> list[Case]:
         return [Case(preset, name, batch or batches[preset], scratch, rehearse, slow) for name in contenders]
 
+    if part == "transformer":
+        preset, batch = ("tiny-transformer", batches[first]) if toy else ("in256-transformer", 128)
+        return [cases(preset, "ours", "dit", *["muon"] * (not rehearse), batch=batch)]
     if part == "headline":
         fp8 = ["fp8"] if not toy and torch.cuda.get_device_capability() >= (9, 0) else []
         return [cases(first, "ours", "tuned", "stock", *fp8, "warm start", *STAGES)]
@@ -154,7 +159,11 @@ class _Stopwatch:
             raise _Timed
         if seconds >= self._case.timed_seconds:
             self.figures = {"img_s": steps * self._case.batch / seconds, "loss": row["loss"], **_peak_memory()}
-            if self._case.contender not in ("ours", "fp8") or self._case.preset not in ("in128", "tiny"):
+            if self._case.contender not in ("ours", "fp8") or self._case.preset not in (
+                "in128",
+                "tiny",
+                "in256-transformer",
+            ):
                 raise _Timed
             activities = torch.profiler.ProfilerActivity
             self._profiler = torch.profiler.profile(activities=[activities.CUDA if ON_GPU else activities.CPU])
@@ -165,7 +174,11 @@ class _Stopwatch:
 def time_ours(case: Case) -> Row:
     channels, height, width = case.config.sample_shape
     images = case.scratch / f"{case}.npy"
-    np.save(images, np.random.default_rng(0).integers(256, size=(2048, height, width, channels), dtype=np.uint8))
+    pixels = np.random.default_rng(0).integers(256, size=(2048, height, width, channels), dtype=np.uint8)
+    if classes := case.config.model.num_classes:
+        np.savez(images := images.with_suffix(".npz"), images=pixels, labels=np.arange(len(pixels)) % classes)
+    else:
+        np.save(images, pixels)
     steps_a_row = 1 if case.rehearse or case.contender == "accumulated" else 4
     config = load_config(case.preset, [*case.overrides, f"data.path={images}", f"train.log_every={steps_a_row}"])
     stopwatch = _Stopwatch(case)
@@ -218,8 +231,10 @@ def time_baseline(case: Case) -> Row:
     stock, setting = case.contender == "stock", case.setting
     torch.backends.cudnn.benchmark = True  # as in our training
     with DEVICE:
-        network = setting.unet(tuned=not stock)
-    if case.contender == "tuned" and case.compile_whole:
+        network = baselines.Dit(case.config) if case.contender == "dit" else setting.unet(tuned=not stock)
+    if isinstance(network, baselines.Dit):
+        baselines.compile_blocks(*network.blocks, backend=setting.backend)
+    elif case.contender == "tuned" and case.compile_whole:
         torch.compiler.reset()  # or a second preset would be compiled for dynamic shapes, which is slower
         network.compile(dynamic=False, backend=setting.backend)
     elif case.contender == "tuned":
@@ -268,8 +283,8 @@ def _peak_memory() -> Row:
 
 def main() -> int:
     parser = harness.parser(__doc__)
-    parts = ("headline", "others")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="in128 at batch 48; all other cases")
+    parts = ("headline", "transformer", "others")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="in128; in256-transformer; the rest")
     parser.add_argument("--contenders", nargs="+", metavar="NAME", help="only these")
     args = parser.parse_args()
     report = Report(args.json, args.budget)

@@ -59,8 +59,13 @@ def scheduled_kernels(setting: Setting, batch: int) -> tuple[list[Kernel], int]:
     with torch.device("meta"):
         network = setting.unet(tuned=True)
     x = torch.empty(batch, *setting.config.sample_shape, device="meta", memory_format=torch.channels_last)
+    return scheduled(network, x.requires_grad_(setting.step == "likelihood"), setting.dtype)
+
+
+def scheduled(network: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[list[Kernel], int]:
+    """The same for any module on the meta device that is called as `network(t, x)`."""
     with _absent_h100():
-        graphs, saved = _trace(network, x.requires_grad_(setting.step == "likelihood"), setting.dtype)
+        graphs, saved = _trace(network, x, dtype)
         inference = len(graphs) == 1
         return [each for graph in graphs for each in _schedule(graph, inference, graph is not graphs[0])], saved
 
@@ -105,7 +110,7 @@ class _AsOnCuda(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            return torch.ops.aten._scaled_dot_product_flash_attention(*args)[0]
+            return torch.ops.aten._scaled_dot_product_flash_attention(*args[:3])[0]
         if func in (F.conv2d, F.linear):
             args = tree_map_only(Tensor, lambda tensor: tensor.to(self.dtype), args)
         return func(*args, **kwargs or {})

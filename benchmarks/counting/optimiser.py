@@ -76,7 +76,7 @@ def _bytes_moved(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int
     return sum(tensor.nbytes for tensor in touched if isinstance(tensor, Tensor))
 
 
-class _Passes(torch.autograd.Function):
+class Passes(torch.autograd.Function):
     """Hands x on and gives each weight a gradient, uncounted: that is the network's own work."""
 
     @staticmethod
@@ -88,7 +88,7 @@ class _Passes(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         with _disable_current_modes():
-            return gradient, *(torch.full(shape, 1e-3, dtype=torch.bfloat16) for shape in context.shapes)
+            return gradient, *(gradient.new_full(shape, 1e-3, dtype=torch.bfloat16) for shape in context.shapes)
 
 
 class _Layer(nn.Module):
@@ -98,7 +98,7 @@ class _Layer(nn.Module):
             self.register_parameter(f"weight{index}", nn.Parameter(torch.zeros(size)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Passes.apply(x, *self.parameters())
+        return Passes.apply(x, *self.parameters())
 
 
 class _Layers(nn.Sequential):

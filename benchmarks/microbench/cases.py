@@ -55,7 +55,7 @@ def _modulate(normed: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def group_norm(shape: Shape) -> Case:
-    _, side, channels, groups = shape
+    _, side, channels, groups, _ = shape
     batch = _batch(shape)
     sizes = (batch, channels, side, side), (channels,), (channels,), (batch, channels), (batch, channels)
 
@@ -84,7 +84,7 @@ def group_norm(shape: Shape) -> Case:
 
 def attention(shape: Shape) -> Case:
     """From packed QKV to merged heads, so every baseline pays for the layout changes that it needs."""
-    _, side, channels, head_size = shape
+    _, _, channels, head_size, _ = shape
     packed = partial(fmkernels.packed_attention, heads=channels // head_size)
 
     def sdpa(qkv: Tensor, kernel: SDPBackend) -> Tensor:
@@ -96,13 +96,13 @@ def attention(shape: Shape) -> Case:
         kernels |= {"sdpa_cudnn": SDPBackend.CUDNN_ATTENTION, "sdpa_efficient": SDPBackend.EFFICIENT_ATTENTION}
     baselines: dict[str, Function] = {"sdpa": partial(packed, backend="reference")}
     baselines |= {name: partial(sdpa, kernel=kernel) for name, kernel in kernels.items()}
-    qkv = _random(_batch(shape), side**2, 3 * channels).requires_grad_()
+    qkv = _random(_batch(shape), shape.tokens, 3 * channels).requires_grad_()
     return Case((qkv,), partial(packed, backend="triton"), baselines)
 
 
 def fp8_conv(shape: Shape) -> Case:
     """The forward pass and the data gradient. Ours includes quantising the weights and the gradient."""
-    _, side, channels, outputs = shape
+    _, side, channels, outputs, _ = shape
     x, weight = _random(_batch(shape), channels, side, side), _random(outputs, channels, 3, 3)
     ours = partial(fp8_conv3x3, quantised=quantise(x), backend="triton")
     return Case((x.requires_grad_(), weight), ours, {"eager": partial(F.conv2d, padding=1)})

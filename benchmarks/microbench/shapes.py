@@ -10,7 +10,7 @@ from fmengine.models import build_network
 from fmengine.models.layers import Conv, Norm
 from fmengine.models.unet import AttentionBlock
 
-PRESETS = ("in128", "in64", "in32", "cifar10", "sr64_256")
+PRESETS = ("in128", "in256-transformer", "in64", "in32", "cifar10", "sr64_256")
 
 
 class Shape(NamedTuple):
@@ -18,10 +18,16 @@ class Shape(NamedTuple):
     side: int  # of the square feature map
     channels: int
     detail: int  # groups of a norm, head size of attention, output channels of a convolution
+    class_tokens: int = 0  # that a transformer attends to besides
+
+    @property
+    def tokens(self) -> int:
+        return self.side**2 + self.class_tokens
 
     def __str__(self) -> str:
         detail = {"group_norm": "groups", "attention": "a head", "fp8_conv": "out"}[self.op]
-        return f"{self.side}x{self.side}x{self.channels}, {self.detail} {detail}"
+        extra = f"+{self.class_tokens}" if self.class_tokens else ""
+        return f"{self.side}x{self.side}{extra}x{self.channels}, {self.detail} {detail}"
 
 
 TOY = [Shape("group_norm", 4, 32, 8), Shape("attention", 4, 32, 32), Shape("fp8_conv", 4, 32, 32)]
@@ -36,6 +42,9 @@ OFF_PRESET = [
 
 def shapes_of(preset: str) -> set[Shape]:
     config = load_config(preset, ["kernels=triton"])
+    if (model := config.model).kind == "transformer":
+        side = config.data.sides[0] // model.patch_size
+        return {Shape("attention", side, model.channels, model.head_channels, n) for n in (0, model.class_tokens)}
     shapes = set()
 
     def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:

@@ -57,6 +57,6 @@ def race_attention(shape: Shape, case: Case, table: Table) -> None:
         with trying(table):
             runs = (case.step(each) if with_backward else partial(each, case.inputs[0].detach()) for each in contenders)
             ours, library = map(device_seconds, runs)
-        problem = race_problem(shape.side**2, shape.detail, DTYPE, with_backward)
+        problem = race_problem(shape.tokens, shape.detail, DTYPE, with_backward)
         others = [won for won in table.library_wins.get("attention", []) if tuple(won) != problem]
         table.library_wins["attention"] = [*others, problem] if library < WORTH_CHANGING * ours else others

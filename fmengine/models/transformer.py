@@ -51,15 +51,19 @@ def block(
     return torch.addcmul(h, mlp_gate, linear("down", F.dropout(hidden, dropout) if dropout else hidden))
 
 
+def token_counts(model: ModelConfig, shape: tuple[int, ...]) -> list[int]:
+    """In each block."""
+    patches = math.prod(-(-side // model.patch_size) for side in shape[1:]) if shape[1:] else shape[0]
+    return [patches + model.class_tokens * (index >= model.blocks // 3) for index in range(model.blocks)]
+
+
 def fused_bytes(model: ModelConfig, shape: tuple[int, ...], itemsize: int) -> int:
     """What the blocks move outside matmuls for one image of a training step, with all between two matmuls fused.
 
     In passes over h, forward and backward: each gate with the next norm 4 + 6, and q and k 4 + 8. SwiGLU makes 3 + 5
     over its hidden units.
     """
-    patches = math.prod(-(-side // model.patch_size) for side in shape[1:]) if shape[1:] else shape[0]
-    tokens = model.blocks * patches + (model.blocks - model.blocks // 3) * model.class_tokens
-    return itemsize * tokens * (32 * model.channels + 8 * _hidden_width(model.channels))
+    return itemsize * sum(token_counts(model, shape)) * (32 * model.channels + 8 * _hidden_width(model.channels))
 
 
 def compiles(asked: bool | None, backend: str, on_gpu: bool) -> bool:
