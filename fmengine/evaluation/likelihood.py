@@ -42,6 +42,7 @@ _CHECKERBOARD_POINTS = 4096
 _BATCHES_A_CHUNK = 8
 _MOST_EXACT_DIMENSIONS = 8
 _MOST_DRAWS = 10_000
+_NEAR_THE_DATA = 0.99
 _PROBES_FOR_AN_ERROR = 4
 
 
@@ -66,16 +67,28 @@ class LogDensity:
     conditional: bool
     """Whether the model was told each sample's class, vector or image."""
     precision: str
+    trained_t: tuple[float, float]
+    """All but one in 10,000 of training's times were above the first, and as many below the second."""
 
     def __str__(self) -> str:
         error = "" if self.log_prob_stderr is None else f" ± {self.log_prob_stderr:,.3f}"
         given = ", given the condition" * self.conditional
-        return f"log p {self.log_prob:,.3f}{error} nats a sample, of the latents and not of pixels{given}\n{self._how}"
+        density = f"log p {self.log_prob:,.3f}{error} nats a sample, of the latents and not of pixels{given}"
+        return f"{density}\n{self._how}{self._caveat}"
 
     @property
     def _how(self) -> str:
         trace = f"{self.probes} Hutchinson probe{'s' * (self.probes > 1)}" if self.probes else "exact trace"
         return f"{self.n:,} samples, {trace}, {self.nfe:.0f} NFE at tolerance {self.tolerance:g}, {self.precision}"
+
+    @property
+    def _caveat(self) -> str:
+        low, high = self.trained_t
+        caveat = (
+            f"\nThe model was trained only on t from {low:.3f} to {high:.3f}, and a likelihood is decided near 1. "
+            "For a good one, train or fine-tune with flow.time_distribution=uniform."
+        )
+        return caveat * (high < _NEAR_THE_DATA)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +107,7 @@ class BitsPerDim(LogDensity):
         check = "" if self.bpd_minus_fp32 is None else f" ({self.bpd_minus_fp32:+.4f} bpd from fp32 on a few samples)"
         return (
             f"{self.bpd:.3f}{error} bits/dim at K = {self.k}{single}{', given the condition' * self.conditional}; "
-            f"log p {self.log_prob:,.3f} nats a sample\n{self._how}{check}"
+            f"log p {self.log_prob:,.3f} nats a sample\n{self._how}{check}{self._caveat}"
         )
 
 
@@ -213,6 +226,7 @@ def measure_bpd(
         tolerance=tolerance,
         conditional=bool(field.condition.source or (field.condition.classes and dataset.labels is not None)),
         precision=field.precision,
+        trained_t=field.objective.trained_range,
     )
 
 
