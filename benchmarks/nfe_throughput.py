@@ -10,7 +10,7 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,11 +27,11 @@ from fmengine.config import load_config
 from fmengine.models.cost import Step
 from solving import equal_error, libraries, networks, on_cpu
 from solving.libraries import Job
-from workers import Plan, measure_all
+from workers import Case, Plan, measure_all
 
 TASKS: tuple[Step, ...] = ("sample", "likelihood")
 THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
-OURS = {"ours": partial(libraries.ours, graphs=False)}
+OURS: dict[str, Callable[..., libraries.Run]] = {"ours": partial(libraries.ours, graphs=False)}
 if ON_GPU:
     OURS = {"ours": libraries.ours, "ours, no graphs": OURS["ours"]}
 # Batches that fill an H100, and that the eager baseline has the memory for.
@@ -187,7 +187,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         first, *later = timings(args.rehearse, args.slow) if "presets" in args.parts else [[]]
         errors = [EqualError(Path(scratch), args.run, args.rehearse)] if "equal-error" in args.parts else []
-        for _, rows in measure_all(report, [[*errors, *first], *later], args.slow):
+        groups: list[Sequence[Case]] = [[*errors, *first], *later]
+        for _, rows in measure_all(report, groups, args.slow):
             report.rows += rows
             report.headline = speedups(report.rows)
     show("The cheapest solver within one 8-bit level", [row for row in report.rows if "error" in row])

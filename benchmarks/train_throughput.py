@@ -260,12 +260,17 @@ def time_baseline(case: Case) -> Row:
             torch.cuda.reset_peak_memory_stats()
         # Back to back, as in training, so that the host may run ahead of the device.
         repeats = max(1, round(case.timed_seconds / harness.wall_seconds(step)))
-        seconds = harness.wall_seconds(lambda: [step() for _ in range(repeats)]) / repeats
+        seconds = harness.wall_seconds(partial(_repeat, step, repeats)) / repeats
     torch.compiler.reset()
     note = (
         {"note": "compiled whole" if case.compile_whole else "compiled by block"} if case.contender == "tuned" else {}
     )
     return {"img_s": case.batch / seconds, "micro_batch": micro_batch, **_peak_memory(), **note}
+
+
+def _repeat(step: Callable[[], None], times: int) -> None:
+    for _ in range(times):
+        step()
 
 
 def _fits(step: Callable[[], None]) -> bool:

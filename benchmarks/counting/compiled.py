@@ -127,8 +127,8 @@ def _trace(network: nn.Module, x: Tensor, dtype: torch.dtype) -> tuple[list[Grap
         with _AsOnCuda(dtype):
             return torch.func.functional_call(network, weights, (t, x))
 
-    def keep(graph: GraphModule, _: object) -> Callable[..., Any]:
-        raise _Traced(graph)
+    def keep(gm: GraphModule, example_inputs: object) -> Callable[..., Any]:
+        raise _Traced(gm)
 
     def split(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         raise _Traced(*min_cut_rematerialization_partition(joint, inputs, compiler="inductor", **options))

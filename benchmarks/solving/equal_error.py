@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fmengine
 import jpegs
-from fmengine.ode import SolverFitter
+from fmengine.ode import Integrator, SolverFitter
 from fmengine.precision import full_float32
 from fmengine.training import train
 from harness import DEVICE, Row
@@ -82,7 +82,7 @@ def _our_ladders(field: Field, x0: Tensor, x0_to_fit: Tensor) -> dict[str, Ladde
     fitter = cache(partial(SolverFitter, field, x0_to_fit))
 
     def attempt(solver: str, nfe: int) -> tuple[Tensor, int]:
-        return fmengine.solve(field, x0, fitter().fit(nfe) if solver == "fitted" else solver, nfe=nfe).x, nfe
+        return Integrator(field, fitter().fit(nfe) if solver == "fitted" else solver, nfe=nfe)(x0).x, nfe
 
     def ladder(solver: str) -> Ladder:
         return (partial(attempt, solver, nfe) for nfe in range(2, MOST_STEPS + 1))

@@ -46,8 +46,8 @@ def _damped(velocity: Tensor, x: Tensor) -> Tensor:
 
 
 class _Ours(DerivedField):
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return _damped(self.field(x, t), x)
+    def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
+        return _damped(self.field(x, t, *cond), x)
 
 
 class _Baseline(nn.Module):
