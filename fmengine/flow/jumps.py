@@ -12,7 +12,9 @@ from fmengine.flow.fields import DerivedField, VelocityField
 from fmengine.flow.objectives import Objective, Predictor
 from fmengine.flow.paths import Path
 
-_NAMED_AT = 0.5  # the share of a jump at which its time lies
+# The share of a jump at which its time lies. Nearer its start the network begins more like its teacher, and further on
+# the jumps are easier to tell apart. Stored students depend on it.
+_NAMED_AT = 0.25
 
 
 class Jumps:

@@ -28,7 +28,8 @@ from fmengine.store.models import checked_field, no_velocity
 from fmengine.training.resume import refuse_changes
 from fmengine.training.settle import Settled, with_full_paths
 
-_WHOLE_SHARE = 0.6  # of the jumps that are trained, those from noise to data
+HARMLESS_LOSS = 0.1
+"""On a nearly straight flow a student's loss begins near 0, so to rise this far is not to diverge."""
 _POOL_BYTES = 2**30
 _HELD_OUT_SET = 2**40  # no run gets so far
 _OWN_KEYS = (*(f"data.{name}" for name in DATA_PATHS), "data.flip", "model.dropout", "model.activation_checkpointing")
@@ -56,13 +57,13 @@ def student_config(run: str | Path, out: str | Path, overrides: Sequence[str] = 
 def _recipe(teacher: StoredModel) -> dict[str, Any]:
     source, on_gpu = teacher.config, torch.cuda.is_available()
     parameters = sum(weight.numel() for weight in teacher.weights.values())
-    steps = min(max(source.train.steps // 10, 2000), 20_000) if on_gpu else 2000
+    steps = min(max(source.train.steps // 10, 2000), 20_000) if on_gpu else 800
     batch_size = 256 if not source.sample_shape[1:] or (on_gpu and source.train.batch_size >= 256) else 32
-    train = {"steps": steps, "batch_size": batch_size, "warmup_steps": steps // 100, "decay_share": 0.8}
+    train = {"steps": steps, "batch_size": batch_size, "warmup_steps": steps // 50, "decay_share": 0.8}
     # The -fast presets' rates also fall about as the root of the network's size.
     train |= {"optimizer": "muon", "adam_beta2": 0.95, "learning_rate": round(min(0.005, 5 / parameters**0.5), 6)}
-    train |= {"label_dropout": 0.0, "checkpoint_every": steps // 4, "log_every": steps // 100}
-    evaluation = {"every": steps // 4, "held_out_images": 2 * batch_size, "sample_nfe": 1}
+    train |= {"label_dropout": 0.0, "checkpoint_every": steps // 2, "log_every": 20}
+    evaluation = {"every": steps // 2, "held_out_images": 2 * batch_size, "sample_nfe": 1}
     evaluation |= {"grid_images": min(source.eval.grid_images, 64 if source.sample_shape[1:] else 4096)}
     kernels = "reference" if source.kernels == "reference" else "auto"
     return {"kernels": kernels, "compile": source.compile and None, "train": train, "eval": evaluation}
@@ -191,8 +192,9 @@ class Lessons(Draws):
         self._pool: dict[tuple[int, int], tuple[int, Tensor, Tensor | None]] = {}
         self._to_knots: Tensor | None = None
         levels = settings.most_nfe.bit_length()
-        parts = [(1 - _WHOLE_SHARE) / (levels - 1) / 2**level for level in range(1, levels) for _ in range(2**level)]
-        self._bounds = torch.tensor([_WHOLE_SHARE, *parts], device=device).cumsum(0)[:-1]
+        # Each level is trained as often. Given less, the short jumps would do worse together than the whole one.
+        shares = [1 / levels / 2**level for level in range(levels) for _ in range(2**level)]
+        self._bounds = torch.tensor(shares, device=device).cumsum(0)[:-1]
 
     def training(self, batches: Iterable[StoredBatch]) -> Iterator[Draw]:
         reuse = self._config.distill.reuse

@@ -40,11 +40,12 @@ class TrainingDiverged(FmengineError):
     """The loss has climbed, or is no longer finite. The run's best checkpoint is kept."""
 
 
-def follow(trend: LossTrend, loss: float, batch_size: int) -> None:
+def follow(trend: LossTrend, loss: float, batch_size: int, harmless: float = 0.0) -> None:
     """Add a step's loss. The run has diverged once its level is five times its lowest and over half its first loss.
 
     Score losses have tails so heavy that one step in a hundred is five times the rest. So the level is a median, which
-    such steps do not raise, and the ceiling comes from a mean, which a few lucky samples do not lower.
+    such steps do not raise, and the ceiling comes from a mean, which a few lucky samples do not lower. No level up to
+    `harmless` counts.
     """
     recent = trend.recent = [*trend.recent, loss][-max(9, math.ceil(256 / batch_size)) :]
     if trend.first is None:
@@ -55,7 +56,7 @@ def follow(trend: LossTrend, loss: float, batch_size: int) -> None:
         luck = 1e4 ** (1 / (len(recent) * batch_size))  # how far below its mean so few samples may fall
         trend.ceiling = min(_RISE * luck * size, trend.ceiling or math.inf)
     limit = (trend.ceiling or math.inf) * (_RECOVERED / _RISE if trend.steps_diverged else 1)
-    too_high = trend.level > max(limit, abs(trend.first) / 2)
+    too_high = trend.level > max(limit, abs(trend.first) / 2, harmless)
     trend.steps_diverged = trend.steps_diverged + 1 if too_high else 0
 
 

@@ -25,7 +25,7 @@ from fmengine.ranks import Ranks, joined
 from fmengine.store import Bundle, ResumeState, RunFolder, StoredModel, TrainedField, build_field
 from fmengine.store.run_folder import LossTrend, Row, early_step
 from fmengine.training.checkpoints import Checkpointer, Parts, Untrained
-from fmengine.training.distill import settle_student
+from fmengine.training.distill import HARMLESS_LOSS, settle_student
 from fmengine.training.loggers import Logbook, Logger, StepResult, Terminal, Unlogged, check_loggers
 from fmengine.training.optimizers import Ema, Muon, ema_decay, learning_rate, optimizer_for, parameter_groups
 from fmengine.training.settle import settle
@@ -137,7 +137,8 @@ class Trainer:
         self.trend = trend = ranks.on_first_rank(lambda: folder.trend(self.start)) if checkpoint else LossTrend()
         progress = checkpoint.manifest.progress if checkpoint else None
         earlier = progress.unlogged if progress else {}
-        self.unlogged = Unlogged(ranks, earlier, lambda value: follow(trend, value, config.train.batch_size))
+        harmless = HARMLESS_LOSS if config.is_student else 0.0
+        self.unlogged = Unlogged(ranks, earlier, lambda value: follow(trend, value, config.train.batch_size, harmless))
         self.skipped_in_a_row = 0
         stack.enter_context(self.stop.catching_signals())
 
