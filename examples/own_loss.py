@@ -16,7 +16,8 @@ def weighted_loss(network: nn.Module, x0: Tensor, x1: Tensor, t: Tensor, cond: T
 
 
 rows: list[dict] = []
-settings = ["output_dir=runs/own-loss", "flow.sigma_min=0", "model.channels=128", "train.steps=1000", *sys.argv[1:]]
+settings = ["output_dir=runs/own-loss", "flow.sigma_min=0", "model.channels=64", "train.steps=1000"]
+settings += ["train.learning_rate=0.02", *sys.argv[1:]]
 fmengine.fit(fmengine.load_config("checkerboard-fast", settings), loss=weighted_loss, callbacks=[rows.append])
 
 samples = torch.from_numpy(fmengine.sample("runs/own-loss", nfe=20).x)

@@ -24,7 +24,6 @@ from fmengine.data.decode import (
     Header,
     ImageFile,
     Unreadable,
-    on_white,
     profile_of,
     tiff_frames,
     to_srgb,
@@ -39,7 +38,6 @@ _FILES_PROBED = 256
 _STACKS_HASHED = 8
 _LEAD_THAT_ENDS_THE_PROBE = 16
 _DEEP_FILES_A_STRAY = 10
-_MOST_GUESSES_NAMED = 10
 _REFUSALS_BEFORE_BLAMING_DALI = 16
 
 
@@ -61,7 +59,6 @@ class ImageDataset(Dataset):
     def __init__(self, files: ImageFiles, request: Request) -> None:
         self._files, self._request = files, request
         self._readers: dict[torch.device, Reader] = {}
-        self._guessed: set[int] = set()
         self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         self._stacks: dict[int, list[Frame]] = {}
         self._broken: dict[int, str] = {}
@@ -241,25 +238,19 @@ class ImageDataset(Dataset):
             decoded = file.shown()
         else:
             self._check_belongs(file.header())
-            decoded = file.stored() if self._storage else self._among_pictures(file, position)
+            decoded = file.stored() if self._storage else self._among_pictures(file)
         image = finished(decoded, self.sample_shape, self._request.convert_profiles)
         return self.for_batch(image.astype(self.dtype, copy=False), [position])
 
-    def _among_pictures(self, file: ImageFile, position: int) -> Decoded:
+    def _among_pictures(self, file: ImageFile) -> Decoded:
         """A 16-bit file in 8 bits. A sensor's 12 or 14 bits are often stored unscaled, and would come out black."""
-        values, profile = file.stored()
-        peak = int(values[..., : 1 if values.shape[2] < 3 else 3].max())
-        if not 0 < peak < 2**14:
-            return file.shown()
-        bits = 12 if peak < 2**12 else 14
-        if position not in self._guessed and len(self._guessed) < _MOST_GUESSES_NAMED:
-            self._guessed.add(position)
-            log.warning(
-                "Reading %r as %d-bit data scaled to 8 bits, since its 16-bit values stop at %d. "
-                "A set of 16-bit files alone trains at full depth.",
-                *(self.name(position), bits, peak),
+        values, _ = file.stored()
+        if 0 < (peak := int(values[..., : 1 if values.shape[2] < 3 else 3].max())) < 2**14:
+            raise Unreadable(
+                f"its 16-bit values stop at {peak}, so it is either dark or 12- or 14-bit data; "
+                "save it with 8 bits, or keep the 16-bit files in a set of their own, which trains at full depth"
             )
-        return Decoded(on_white((values >> (bits - 8)).clip(max=255).astype(np.uint8)), profile)
+        return file.shown()
 
 
 def finished(decoded: Decoded, shape: tuple[int, ...], convert_profile: bool) -> np.ndarray:

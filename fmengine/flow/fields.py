@@ -1,6 +1,7 @@
 """The one face that every trained model shows to solvers, with guidance or without."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -83,6 +84,11 @@ class AutoguidedField(DerivedField):
         super().__init__(field)
         self.guide, self.scale, self.interval = guide, scale, interval
         self.capturable = field.capturable and guide.capturable
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with self.field.scope(), self.guide.scope():
+            yield
 
     def forward(self, x: Tensor, t: Tensor, *cond: Tensor) -> Tensor:
         worse = self.guide(x if self.capturable else x.clone(), t, *cond)  # a user's network may overwrite x

@@ -1,6 +1,7 @@
 """Trained models: from a run, a checkpoint or an export to a velocity field, and from a run to an export."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -12,6 +13,7 @@ from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.flow import Jumps, VelocityField, build_objective, condition_of, space_of
 from fmengine.models import DTYPES, Network, network_of, stored_tensors
+from fmengine.models.frozen import held
 from fmengine.precision import full_float32
 from fmengine.store.bundle import MANIFEST, Bundle, Tensors
 from fmengine.store.hub import locate
@@ -64,13 +66,15 @@ class TrainedField(VelocityField):
     def require_velocity(self, use: str) -> None:
         """`use` is what the user asked for, should it have to be refused."""
 
-    def scope(self) -> AbstractContextManager[None]:
-        return full_float32()
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with full_float32(), held(self.network):
+            yield
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         if not x.is_cuda or torch.compiler.is_compiling():
             return super().forward(x, t, cond)
-        with self.scope():
+        with full_float32():
             return super().forward(x, t, cond)
 
 
@@ -91,7 +95,7 @@ class Student(TrainedField):
         if cond is None and self.condition.classes:
             raise FmengineError("A student learns only its teacher's classes. Give cond, one int64 label a sample.")
         x, jumps = x0, self.jumps(x0.device)
-        with self.scope():
+        with full_float32():
             for jump in jumps.route(nfe):
                 x = jumps.land(self.network, x, torch.full((len(x),), jump, device=x.device), cond)
         return x

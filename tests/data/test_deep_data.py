@@ -211,17 +211,17 @@ def test_version_1_reads_the_first_page_and_the_high_byte(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_12_bits_among_8_bit_pictures_keep_their_brightness_and_are_named(tmp_path, caplog, channels):
+def test_12_bits_among_8_bit_pictures_are_named_and_neither_darkened_nor_guessed_at(tmp_path, channels):
     values = TWELVE_BITS[0, ..., :channels]
     eight = encoded(Image.fromarray((values >> 4).astype(np.uint8).squeeze()), "PNG")
     write(
         tmp_path,
         {"8.png": eight, "12.png": png_16(values), "14.png": png_16(values << 2), "16.png": png_16(values << 4)},
     )
-    assert np.array_equal(read_all(open_dataset(tmp_path)), 4 * [values >> 4])
-    assert ["'12.png' as 12-bit" in caplog.text, "'14.png' as 14" in caplog.text, "16.png" in caplog.text] == [1, 1, 0]
+    assert np.array_equal(read_all(dataset := open_dataset(tmp_path)), 2 * [values >> 4])
+    assert sorted(dataset.skipped) == ["12.png", "14.png"] and "12- or 14-bit data" in dataset.skipped["12.png"]
     (tmp_path / "8.png").unlink()
-    assert np.array_equal(read_all(open_dataset(tmp_path, deep=False)), 3 * [values >> 4])
+    assert np.array_equal(read_all(open_dataset(tmp_path, deep=False)), [values >> 4])
 
 
 def test_strays_among_deep_files_are_named_and_left_out(tmp_path):

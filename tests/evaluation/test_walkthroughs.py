@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import fmengine
@@ -74,3 +75,41 @@ def test_the_recipe_fits_any_sensible_size(images, monkeypatch, size, on_gpu):
         config = recipe_for([f"data.path={images}", f"data.image_size={size}"])
     assert config.sample_shape == (3, size, size)
     assert size >> (len(config.model.multipliers) - 1) <= 32
+
+
+def run_example(name, tmp_path, monkeypatch, *arguments):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [name, *map(str, arguments), "eval.grid_images=0"])
+    return runpy.run_path(str(EXAMPLE.with_name(name)))
+
+
+NARROW = "model.channels=16", "model.multipliers=[1]", "model.groups=4", "model.head_channels=16", "train.batch_size=4"
+
+
+def test_the_float_field_example_keeps_its_units(tmp_path, monkeypatch):
+    names = run_example("float_field.py", tmp_path, monkeypatch, *NARROW, "train.steps=2", "eval.held_out_images=0")
+    samples, maps = (names[name].astype(float) for name in ("samples", "maps"))
+    assert np.abs((samples.mean((0, 2, 3)) - maps.mean((0, 2, 3))) / maps.std((0, 2, 3))).max() < 0.2
+
+
+def test_the_colouring_example_colours_each_unseen_image(images, tmp_path, monkeypatch):
+    names = run_example("colouring.py", tmp_path, monkeypatch, images, *NARROW, "train.steps=2")
+    assert names["coloured"].shape == (1, 16, 16, 3)
+
+
+@pytest.mark.slow
+def test_the_colouring_example_keeps_brightness(shared_data, tmp_path, monkeypatch):
+    assert run_example("colouring.py", tmp_path, monkeypatch, shared_data / "cifar16_train.npz")["error"] < 6
+
+
+def test_the_own_loss_example_learns_the_board(tmp_path, monkeypatch):
+    names = run_example("own_loss.py", tmp_path, monkeypatch)
+    assert names["on_board"] > 0.65 and names["rows"][-1]["step"] == 1000
+
+
+def test_the_own_network_example_tells_times_apart_in_bf16():
+    exec(EXAMPLE.read_text().partition("# For images")[0], names := {})
+    network, seen = names["Network"](), []
+    network.layers.register_forward_pre_hook(lambda _, given: seen.append(given[0].bfloat16()))
+    network(torch.zeros(500, 2), torch.linspace(0.5, 1, 500))
+    assert len(seen[0].unique(dim=0)) == 500
