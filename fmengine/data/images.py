@@ -59,6 +59,7 @@ class ImageDataset(Dataset):
     def __init__(self, files: ImageFiles, request: Request) -> None:
         self._files, self._request = files, request
         self._readers: dict[torch.device, Reader] = {}
+        self._dark: frozenset[int] = frozenset()
         self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         self._stacks: dict[int, list[Frame]] = {}
         self._broken: dict[int, str] = {}
@@ -238,18 +239,21 @@ class ImageDataset(Dataset):
             decoded = file.shown()
         else:
             self._check_belongs(file.header())
-            decoded = file.stored() if self._storage else self._among_pictures(file)
+            decoded = file.stored() if self._storage else self._among_pictures(file, position)
         image = finished(decoded, self.sample_shape, self._request.convert_profiles)
         return self.for_batch(image.astype(self.dtype, copy=False), [position])
 
-    def _among_pictures(self, file: ImageFile) -> Decoded:
-        """A 16-bit file in 8 bits. A sensor's 12 or 14 bits are often stored unscaled, and would come out black."""
+    def _among_pictures(self, file: ImageFile, position: int) -> Decoded:
+        """A 16-bit file in 8 bits, as a viewer shows it. A sensor's unscaled 12 or 14 bits would come out black."""
         values, _ = file.stored()
         if 0 < (peak := int(values[..., : 1 if values.shape[2] < 3 else 3].max())) < 2**14:
-            raise Unreadable(
-                f"its 16-bit values stop at {peak}, so it is either dark or 12- or 14-bit data; "
-                "save it with 8 bits, or keep the 16-bit files in a set of their own, which trains at full depth"
-            )
+            fault = f"The 16-bit values of {self.name(position)!r} stop at {peak}, so in 8 bits it is nearly black."
+            cure = "If it is 12- or 14-bit data, train on the 16-bit files alone, at full depth, or rescale them."
+            if not are_few(len(self._dark | {position}), len(self)):
+                raise FmengineError(f"{fault} Too many of the files are like it. {cure}")
+            if position not in self._dark:
+                self._dark = self._dark | {position}
+                log.warning("%s %s", fault, cure)
         return file.shown()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -202,7 +203,9 @@ def _fingerprint(field: object) -> list[object]:
 def _mark(item: object, depth: int = 4) -> object:
     if isinstance(item, Tensor):
         has_memory = item.layout == torch.strided and type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
-        return id(item), item.data_ptr() if has_memory else 0, 0 if item.is_inference() else item._version
+        # A weight that leaves the GPU and returns may get its old address, but what was derived from it is freed.
+        memory = (item.data_ptr(), weakref.ref(item.untyped_storage())) if has_memory else None
+        return id(item), memory, 0 if item.is_inference() else item._version
     if isinstance(item, (dict, list, tuple)) and depth:
         return [_mark(each, depth - 1) for each in (item.values() if isinstance(item, dict) else item)]
     return item if isinstance(item, (str, int, float)) else id(item)

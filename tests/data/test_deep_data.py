@@ -211,17 +211,19 @@ def test_version_1_reads_the_first_page_and_the_high_byte(tmp_path):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-def test_12_bits_among_8_bit_pictures_are_named_and_neither_darkened_nor_guessed_at(tmp_path, channels):
+def test_12_bits_among_8_bit_pictures_are_named_and_refused_unless_they_are_few(tmp_path, caplog, channels):
     values = TWELVE_BITS[0, ..., :channels]
     eight = encoded(Image.fromarray((values >> 4).astype(np.uint8).squeeze()), "PNG")
     write(
         tmp_path,
         {"8.png": eight, "12.png": png_16(values), "14.png": png_16(values << 2), "16.png": png_16(values << 4)},
     )
-    assert np.array_equal(read_all(dataset := open_dataset(tmp_path)), 2 * [values >> 4])
-    assert sorted(dataset.skipped) == ["12.png", "14.png"] and "12- or 14-bit data" in dataset.skipped["12.png"]
-    (tmp_path / "8.png").unlink()
-    assert np.array_equal(read_all(open_dataset(tmp_path, deep=False)), [values >> 4])
+    assert np.array_equal(read_all(open_dataset(tmp_path)), [values >> 8, values >> 6, values >> 4, values >> 4])
+    assert [name in caplog.text for name in ("12.png", "14.png", "16.png")] == [True, True, False]
+    for name in ("8.png", "16.png"):
+        (tmp_path / name).unlink()
+    with pytest.raises(FmengineError, match="12- or 14-bit data"):
+        read_all(open_dataset(tmp_path, deep=False))
 
 
 def test_strays_among_deep_files_are_named_and_left_out(tmp_path):
