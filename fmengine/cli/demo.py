@@ -11,7 +11,7 @@ from fmengine.cli.sweep import sweep
 from fmengine.cli.train import train
 from fmengine.errors import FmengineError
 
-_STUDENT_STEPS = 288
+_STUDENT_STEPS = 256
 
 
 def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"), overrides: Overrides = None) -> None:
