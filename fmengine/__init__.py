@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fmengine.ode import log_likelihood, solve
     from fmengine.store import load
     from fmengine.store.exports import export
+    from fmengine.store.imports import import_model
 
 __version__ = "0.2.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "distill",
     "export",
     "fit",
+    "import_model",
     "likelihood",
     "load",
     "load_config",
@@ -36,6 +38,7 @@ _HOMES = {
     "distill": "api",
     "export": "store.exports",
     "fit": "api",
+    "import_model": "store.imports",
     "likelihood": "evaluation.likelihood",
     "load": "store",
     "load_config": "config",

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import fmengine
-from fmengine.cli import demo, distill, export, likelihood, plan, prepare, sample, score, sweep, train
+from fmengine.cli import demo, distill, export, imports, likelihood, plan, prepare, sample, score, sweep, train
 from fmengine.errors import FmengineError
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ for command in (
     export.export,
 ):
     app.command()(command)
+app.command("import")(imports.import_model)
 
 
 def _print_version(asked: bool) -> None:

@@ -50,7 +50,7 @@ def load_recipe(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Con
 def data_settings(overrides: Sequence[str]) -> DataConfig:
     """What `KEY=VALUE` overrides say of the data, before there is a config to apply them to."""
     values: dict[str, Any] = {}
-    for key, value in map(_parse_override, overrides):
+    for key, value in map(parse_override, overrides):
         _assign(values, key, value)
     try:
         return DataConfig.model_validate(values.get("data", {}))
@@ -108,7 +108,7 @@ def _read(file: Path) -> dict[str, Any]:
 def _overridden(before: dict[str, Any], overrides: Sequence[str], suggested: bool) -> Config:
     values, given = _nested(before), set()
     for override in overrides:
-        key, value = _parse_override(override)
+        key, value = parse_override(override)
         _assign(values, key, value)
         given.add(key)
 
@@ -178,7 +178,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise FmengineError(f"--set takes KEY=VALUE, not {override!r}.")

@@ -21,6 +21,8 @@ from pydantic_core import PydanticCustomError
 
 FORMAT_VERSION = 2
 DATA_PATHS = ("path", "held_out_path", "condition_path", "held_out_condition_path")
+IMPORT_OPTIONS = ("modulation", "resampling", "middle_attention", "heads", "norm_eps", "time_widths", "frequency_shift")
+"""The keys of `model` that make our U-Net another library's."""
 # Limits far above real use: past them a value is a slip, and would end in a failed allocation.
 MOST_SIDE = 16_384
 MOST_NFE = 100_000
@@ -108,6 +110,8 @@ class DataConfig(Section):
     """The order of a sample's axes in an array, where its shape leaves that unclear."""
     colour_profiles: Literal["convert", "ignore"] = "convert"
     """Convert images with a colour profile to sRGB, or take their numbers as they are."""
+    pixel_scale: Annotated[float, Field(ge=1, le=256)] = 128.0
+    """8-bit pixels are centred and divided by this. Other libraries' models have 127.5."""
     flip: bool = True
     """Mirror half of the training images. Fields are mirrored only if this is set by name."""
     classes: dict[str, NonNegativeInt] = {}
@@ -150,10 +154,24 @@ class ModelConfig(Section):
     """Residual blocks a level, the transformer's blocks, or the MLP's hidden layers."""
     attention_sizes: tuple[Side, ...] = (16,)
     """Feature maps that get attention, by their shorter side in pixels. The middle block always has it."""
-    head_channels: Annotated[int, Field(ge=8, le=128)] = 64
-    """Channels of one attention head."""
+    head_channels: Annotated[int, Field(ge=1, le=65_536)] = 64
+    """Channels of one attention head. Above 128, attention is PyTorch's."""
     groups: Width = 32
     """Groups of each GroupNorm."""
+    modulation: Literal["scale-shift", "add"] = "scale-shift"
+    """For imports: time scales and shifts a block's second norm, as in ADM, or is added before it, as in DDPM."""
+    resampling: Literal["residual", "conv", "shifted-conv", "pool"] = "residual"
+    """For imports: levels are joined by residual blocks, convolutions, ones padded as in DDPM, or without weights."""
+    middle_attention: Literal["normed", "unnormed", "none"] = "normed"
+    """For imports: the middle block's attention may lack its norm, or be absent."""
+    heads: Width | None = None
+    """For imports: the U-Net has this many heads at every level, whatever `head_channels` says."""
+    norm_eps: PositiveFloat = 1e-5
+    """For imports: what each GroupNorm adds to the variance."""
+    time_widths: tuple[Annotated[Width, Field(multiple_of=2)], Width] | None = None
+    """For imports: the widths of t's sinusoid and of its embedding, if not 1 and 4 times `channels`."""
+    frequency_shift: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """For imports: diffusers' `freq_shift`, which spaces the sinusoid's frequencies."""
     patch_size: Annotated[int, Field(ge=1, le=256)] = 4
     """The side of the square of pixels that makes one of the transformer's tokens."""
     bottleneck: Width | None = None
@@ -174,6 +192,9 @@ class ModelConfig(Section):
     def takes(self, sample_shape: tuple[int, ...]) -> bool:
         return self.kind != ("mlp" if sample_shape[1:] else "unet")
 
+    def heads_at(self, width: int) -> int:
+        return self.heads or width // self.head_channels
+
     def level_sides(self, sides: tuple[int, int]) -> list[int]:
         """The shorter side at each of the U-Net's levels. An image is padded until it halves often enough."""
         last = len(self.multipliers) - 1
@@ -193,6 +214,10 @@ class FlowConfig(Section):
     """For `fm-custom`: the factor on x1, as a formula in t."""
     sigma: Annotated[str, Field(max_length=1000)] | None = None
     """For `fm-custom`: the factor on the noise, as a formula in t."""
+    betas: tuple[Annotated[float, Field(ge=1e-12, le=1)], ...] = ()
+    """For an imported `ddpm`: the variance that each of its steps adds. Its network is then told the step, not t."""
+    ddpm_prediction: Literal["noise", "v", "data"] = "noise"
+    """What the network of `ddpm` gives."""
     coupling: Literal["independent", "ot"] = "independent"
     """`ot` pairs each batch's noise with its data by optimal transport, which straightens the flow."""
     time_distribution: Literal["uniform", "logit-normal"] = "uniform"
@@ -210,6 +235,10 @@ class FlowConfig(Section):
             raise ValueError("flow.mu, flow.sigma and flow.method=fm-custom go together; set all three or none")
         if self.prediction == "data" and self.method not in ("fm-ot", "fm-diffusion", "fm-custom"):
             raise ValueError(f"flow.method={self.method} has a prediction of its own; set flow.prediction=velocity")
+        if self.method != "ddpm" and (self.betas or self.ddpm_prediction != "noise"):
+            raise ValueError("flow.betas and flow.ddpm_prediction need flow.method=ddpm")
+        if self.betas and (len(self.betas) < 2 or self.betas[0] > 0.5):
+            raise ValueError("flow.betas must have two steps or more, and begin near the data")
         if self.ve_sigma_range[0] >= self.ve_sigma_range[1]:
             raise ValueError("flow.ve_sigma_range must be [smallest, largest]")
         return self
@@ -426,14 +455,17 @@ def _check_unet(model: ModelConfig, sides: tuple[int, int]) -> None:
         raise ValueError(f"model.channels must be even and a multiple of model.groups ({model.groups})")
     levels = model.level_sides(sides)
     widths = {side: model.channels * factor for side, factor in zip(levels, model.multipliers, strict=True)}
-    for size in (*model.attention_sizes, min(widths)):
+    for size in (*model.attention_sizes, *[min(widths)] * (model.middle_attention != "none")):
         if size not in widths:
             raise ValueError(f"model.attention_sizes has {size}, but at this data.image_size the levels are {levels}")
-        if widths[size] % model.head_channels:
-            raise ValueError(f"model.head_channels must divide {widths[size]}, the width at {size} px")
+        if widths[size] % (model.heads or model.head_channels):
+            key = "heads" if model.heads else "head_channels"
+            raise ValueError(f"model.{key} must divide {widths[size]}, the width at {size} px")
 
 
 def _check_transformer(config: Config) -> None:
+    if not 8 <= config.model.head_channels <= 128:
+        raise ValueError("a transformer's model.head_channels must be from 8 to 128")
     if config.model.head_channels % 4 or config.model.channels % config.model.head_channels:
         raise ValueError(
             f"model.head_channels must be a multiple of 4 that divides model.channels ({config.model.channels})"

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fmengine import rng
 from fmengine.config import FlowConfig
-from fmengine.flow.paths import Coefficients, FormulaPath, OTPath, Path, VEPath, VPPath
+from fmengine.flow.paths import Coefficients, DiscretePath, FormulaPath, OTPath, Path, VEPath, VPPath
 
 Predictor = Callable[..., Tensor]
-Prediction = Literal["velocity", "noise", "score", "data"]
+Prediction = Literal["velocity", "noise", "score", "data", "v"]
 
 NOISE_FLOOR = 0.05
 """The noise, as a share of the data's size, below which a prediction of the data counts for less and less."""
@@ -31,6 +31,8 @@ def target(prediction: Prediction, c: Coefficients, x0: Tensor, x1: Tensor) -> T
             return -x0 / c.sigma
         case "data":
             return x1
+        case "v":  # Salimans and Ho's, for a path with α² + σ² = 1
+            return c.alpha * x0 - c.sigma * x1
 
 
 def to_velocity(prediction: Prediction, c: Coefficients, x: Tensor, output: Tensor) -> Tensor:
@@ -38,6 +40,8 @@ def to_velocity(prediction: Prediction, c: Coefficients, x: Tensor, output: Tens
     match prediction:
         case "velocity":
             return output
+        case "v":
+            return (c.alpha * c.d_sigma - c.sigma * c.d_alpha) * output
         case "data":
             rate = c.d_sigma / c.sigma
             return rate * x + (c.d_alpha - c.alpha * rate) * output
@@ -110,7 +114,8 @@ class Objective:
 
     def _predict(self, network: Predictor, x: Tensor, t: Tensor, cond: Tensor | None, c: Coefficients) -> Tensor:
         # An exploding path still shows the network unit-sized inputs.
-        output = _call(network, x if self.path.prior_std == 1 else x / torch.hypot(c.alpha, c.sigma), t, cond)
+        seen = x if self.path.prior_std == 1 else x / torch.hypot(c.alpha, c.sigma)
+        output = _call(network, seen, self.path.network_time(t), cond)
         return velocity_from_data(c, x, output) if self.through_data else output
 
 
@@ -135,7 +140,7 @@ def _method(config: FlowConfig) -> Objective:
         case "scoreflow":
             return Objective(VPPath(), "score", lambda c: 2 * c.d_alpha / c.alpha)  # β(1 − t)
         case "ddpm":
-            return Objective(VPPath(), "noise")
+            return Objective(DiscretePath(config.betas) if config.betas else VPPath(), config.ddpm_prediction)
         case "fm-ve":
             # This path's velocity is σ'·noise, and σ' spans four decades: predict the unit-sized factor.
             return Objective(VEPath(*config.ve_sigma_range), "noise")

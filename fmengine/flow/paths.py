@@ -5,9 +5,11 @@ The paper's mean μ_t(x1) is α_t·x1. Equation numbers are those of Lipman et a
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,8 @@ from fmengine.flow.formula import Formula
 
 END_GAP = 1e-5
 """How far a path stops short of an end at which it is singular."""
+LARGEST_LOG_NOISE = 10.2
+"""−log α² at which a discrete schedule begins, at the latest. Beyond it, errors in a predicted noise grow as 1/α."""
 
 
 class Coefficients(NamedTuple):
@@ -35,6 +39,10 @@ class Path(ABC):
     @abstractmethod
     def __call__(self, t: Tensor) -> Coefficients:
         """α, σ and their derivatives in t, each with t's shape and dtype."""
+
+    def network_time(self, t: Tensor) -> Tensor:
+        """What a network is told of t."""
+        return t
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,42 @@ class VPPath(Path):
         sigma = torch.sqrt(-torch.expm1(-integral))  # 1 − exp(−T) cancels to nothing near the data
         d_alpha = alpha * beta / 2
         return Coefficients(alpha, sigma, d_alpha, -alpha * d_alpha / sigma)
+
+
+class DiscretePath(Path):
+    """The variance-preserving path through the noise levels of a DDPM's steps. Its network is told the step.
+
+    Any clock gives the same trajectories, so t is the one that suits the solvers: −log α² is a power of a straight
+    line in t. In a DDPM's own time, σ falls as a square root at the end, where a fixed grid then loses the most.
+    """
+
+    _POWER = 2.5
+
+    def __init__(self, betas: Sequence[float]) -> None:
+        alphas = np.cumprod(1 - np.array(betas)) ** 0.5
+        noisiest = -2 * math.log(max(alphas[-1], math.exp(-LARGEST_LOG_NOISE / 2)))
+        self._start, self._end = noisiest ** (1 / self._POWER), (-2 * math.log(alphas[0])) ** (1 / self._POWER)
+        self._rising = -alphas
+        self._tables: dict[torch.device, Tensor] = {}
+
+    def __call__(self, t: Tensor) -> Coefficients:
+        root = self._root(t)
+        log_noise, rate = root**self._POWER, self._POWER * (self._start - self._end) / 2 * root ** (self._POWER - 1)
+        alpha, sigma = torch.exp(-log_noise / 2), torch.sqrt(-torch.expm1(-log_noise))
+        return Coefficients(alpha, sigma, rate * alpha, -rate * alpha * alpha / sigma)
+
+    def network_time(self, t: Tensor) -> Tensor:
+        """The step that has this α, and between two steps a fraction."""
+        if t.device not in self._tables:  # copied once, since a copy from the host waits for the device
+            with torch.inference_mode(False):
+                self._tables[t.device] = torch.tensor(self._rising, device=t.device)
+        table, wanted = self._tables[t.device], -torch.exp(-(self._root(t.double()) ** self._POWER) / 2)
+        step = (torch.bucketize(wanted, table) - 1).clamp(0, len(table) - 2)
+        below = table[step]
+        return (step + (wanted - below) / (table[step + 1] - below)).to(t.dtype)
+
+    def _root(self, t: Tensor) -> Tensor:
+        return self._end + (self._start - self._end) * (1 - t)
 
 
 @dataclass(frozen=True)

@@ -66,20 +66,25 @@ class Space(ABC):
 
 
 class Pixels(Space):
-    """x = (pixel + u)/128 − 1 with u in [0, 1), so that a pixel's bin is 1/128 wide."""
+    """x = (pixel + u − 128)/scale with u in [0, 1), so that a pixel's bin is 1/scale wide."""
 
     name, file_suffix = "images", ".png"
 
+    def __init__(self, shape: tuple[int, ...], scale: float = 128) -> None:
+        super().__init__(shape)
+        self.scale = scale
+
     def encode(self, stored: Tensor, keys: Tensor | None = None) -> Tensor:
         offset = 0.5 if keys is None else rng.uniform(keys, stored.shape[1:])
-        return ((stored.float() + offset) / 128 - 1).permute(0, 3, 1, 2)
+        return ((stored.float() + offset) / self.scale - 128 / self.scale).permute(0, 3, 1, 2)
 
     def decode(self, x: Tensor) -> Tensor:
-        return ((x + 1) * 128).floor().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        levels = (x + 128 / self.scale) * self.scale
+        return levels.floor().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
     @property
     def log_determinant(self) -> float:
-        return -self.dimensions * math.log(128)
+        return -self.dimensions * math.log(self.scale)
 
     def draw(self, stored: Tensor, file: Path, captions: Sequence[str] = ()) -> None:
         from fmengine.pictures import draw_grid
@@ -207,6 +212,8 @@ def space_for(shape: tuple[int, ...], units: Units | None) -> Space:
 def space_of(config: Config) -> Space:
     """Until its data has been measured, and for the checkerboard, values count as they are."""
     shape, units = config.sample_shape, config.data.units
-    if units is None and config.data.kind != "images":
+    if units is None and config.data.kind == "images":
+        return Pixels(shape, config.data.pixel_scale)
+    if units is None:
         units = Units(dtype="float32", axes="CHW" if shape[1:] else "D", mean=(0,) * shape[0], std=(1,) * shape[0])
     return Latents(shape, units, config.data.encoder) if units and config.data.encoder else space_for(shape, units)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 import fmkernels
 from fmengine.models.frozen import derived, is_frozen
 from fmkernels import Normed, fp8_conv
+from fmkernels.norm.reference import join
 
 # Tensor cores read channels 16 bytes at a time. Given 3 of them, cuDNN would copy the tensor to pad it.
 CHANNEL_MULTIPLE = 8
@@ -44,12 +45,17 @@ class Sum(NamedTuple):
     added: bool = False
     """Whether that convolution added it all up, leaving the bias here only to take its gradient."""
 
+    def total(self) -> Tensor:
+        """For the few layers that no norm precedes."""
+        bias = self.bias - self.bias.detach() if self.added and self.bias is not None else self.bias
+        return join(self.x, bias, self.residual, None)
 
-def sinusoid(t: Tensor, features: int) -> Tensor:
-    """[N] to [N, features]: cosines, then sines, of t times frequencies from 1 down to 1e-4."""
+
+def sinusoid(t: Tensor, features: int, shift: float = 0) -> Tensor:
+    """[N] to [N, features]: cosines, then sines, of t times frequencies from 1 down to 1e-4, reached at `shift` 1."""
     half = features // 2
     steps = torch.arange(half, dtype=torch.promote_types(t.dtype, torch.float32), device=t.device)
-    angles = t[:, None] * torch.exp(-math.log(10_000) * steps / half)
+    angles = t[:, None] * torch.exp(-math.log(10_000) * steps / (half - shift))
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
@@ -135,6 +141,18 @@ class UpConv(Convolution):
     def forward(self, normed: Normed) -> Sum:
         (weight,), (now, later) = derived(_fold, [self.weight]), self.biases(normed.out)
         return Sum(F.conv_transpose2d(normed.out, weight, now, stride=2, padding=1), later)
+
+
+class DownConv(Convolution):
+    """A 3×3 convolution of stride 2. A `shifted` one pads only below and to the right, as TensorFlow's does."""
+
+    def __init__(self, channels: int, kernels: Kernels, shifted: bool) -> None:
+        super().__init__(channels, channels, kernels)
+        self.shifted = shifted
+
+    def forward(self, normed: Normed) -> Sum:
+        x, (now, later) = F.pad(normed.out, (0, 1, 0, 1)) if self.shifted else normed.out, self.biases(normed.out)
+        return Sum(F.conv2d(x, self.weight.permute(0, 3, 1, 2), now, stride=2, padding=int(not self.shifted)), later)
 
 
 class Stem(Convolution):

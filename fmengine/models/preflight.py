@@ -70,7 +70,7 @@ def _describe(module: nn.Module, h: Any, residual: Any = None, *_: Any, **tensor
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items() if tensor is not None}
         op = partial(_norm, groups=module.groups, from_fp8=h.from_fp8, x_bias_added=h.added, **module.options)
         return Call(op, shapes, h.from_fp8 or module.options.get("quantise", False))
-    if isinstance(module, AttentionBlock):
+    if isinstance(module, AttentionBlock) and module.backend != "reference":
         batch, channels, height, width = h.x.shape
         return Call(partial(_attention, heads=module.heads), {"qkv": (batch, height * width, 3 * channels)})
     if isinstance(module, Conv) and module.kernels.fp8:

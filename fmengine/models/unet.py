@@ -1,4 +1,7 @@
-"""The U-Net of Dhariwal and Nichol (ADM), with scale-shift conditioning and residual resampling."""
+"""The U-Net of Dhariwal and Nichol (ADM), with scale-shift conditioning and residual resampling.
+
+Its options give the older U-Net of Ho et al. (DDPM) and the mixtures of the two that other libraries train.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +17,8 @@ import fmkernels
 from fmengine.config import ModelConfig
 from fmengine.errors import FmengineError
 from fmengine.flow import Condition
-from fmengine.models.layers import Conv, Head, Kernels, Norm, Projection, Stem, Sum, UpConv, sinusoid
+from fmengine.models.layers import Conv, DownConv, Head, Kernels, Norm, Projection, Stem, Sum, UpConv, sinusoid
+from fmkernels.attention import LARGEST_HEAD
 from fmkernels.runtime import transformed
 
 # An encoder block leaves its input for the decoder, and so does a "down" block. A decoder block takes one back.
@@ -22,23 +26,30 @@ Role = Literal["encoder", "down", "middle", "decoder", "up"]
 
 
 class ResBlock(nn.Module):
-    """Two rounds of norm, SiLU and convolution beside a shortcut. The second norm is scaled and shifted."""
+    """Two rounds of norm, SiLU and convolution beside a shortcut. The second norm is scaled and shifted.
+
+    With no scale, the shift is added before that norm instead.
+    """
 
     def __init__(self, inputs: int, outputs: int, role: Role, model: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         self.outputs, self.role, self.dropout = outputs, role, model.dropout
         first, second = kernels.for_conv(inputs, outputs), kernels.for_conv(outputs, outputs)
-        norm = partial(Norm, groups=model.groups, backend=kernels.backend, activation="silu")
+        norm = partial(Norm, groups=model.groups, backend=kernels.backend, eps=model.norm_eps, activation="silu")
         self.norm1 = norm(inputs, pool=role == "down", keep_input=True, quantise=first.fp8 and role != "up")
         self.conv1 = UpConv(inputs, outputs, kernels) if role == "up" else Conv(inputs, outputs, first)
         self.norm2 = norm(outputs, quantise=second.fp8 and not self.dropout)
         self.conv2 = Conv(outputs, outputs, second, zero=True)
         self.shortcut = Projection(inputs, outputs, kernels) if inputs != outputs else None
 
-    def forward(self, h: Sum, scale: Tensor, shift: Tensor, skip: Tensor | None) -> tuple[Sum, Tensor]:
+    def forward(self, h: Sum, scale: Tensor | None, shift: Tensor, skip: Tensor | None) -> tuple[Sum, Tensor]:
         """The block's output, and its input added up."""
         first = self.norm1(h, skip=skip)
-        second = self.norm2(self.conv1(first), scale=scale, shift=shift)
+        h = self.conv1(first)
+        if scale is None:
+            second = self.norm2(Sum(h.x + shift[:, :, None, None], h.bias))
+        else:
+            second = self.norm2(h, scale=scale, shift=shift)
         if self.dropout and self.training:
             second = second._replace(out=F.dropout(second.out, self.dropout))
         if self.shortcut is None:
@@ -47,18 +58,37 @@ class ResBlock(nn.Module):
         return self.conv2(second, shortcut.x, shortcut.bias), first.fork
 
 
+class Resampler(nn.Module):
+    """In place of a residual block that resamples: one convolution, or none."""
+
+    def __init__(self, channels: int, role: Role, resampling: str, kernels: Kernels) -> None:
+        super().__init__()
+        self.role, self.conv = role, None
+        if resampling != "pool":
+            shifted = resampling == "shifted-conv"
+            self.conv = UpConv(channels, channels, kernels) if role == "up" else DownConv(channels, kernels, shifted)
+
+    def forward(self, h: Sum) -> tuple[Sum, Tensor]:
+        x = h.total()
+        if self.conv is not None:
+            return self.conv(fmkernels.Normed(x)), x
+        return Sum(F.interpolate(x, scale_factor=2) if self.role == "up" else F.avg_pool2d(x, 2), None), x
+
+
 class AttentionBlock(nn.Module):
     """Self-attention among pixels, beside a shortcut. Channels-last memory already is a sequence of tokens."""
 
-    def __init__(self, channels: int, head_channels: int, groups: int, kernels: Kernels) -> None:
+    def __init__(self, channels: int, model: ModelConfig, kernels: Kernels, normed: bool = True) -> None:
         super().__init__()
-        self.heads, self.backend = channels // head_channels, kernels.backend
-        self.norm = Norm(channels, groups, kernels.backend, keep_input=True)
+        self.heads = model.heads_at(channels)
+        self.backend = kernels.backend if channels // self.heads <= LARGEST_HEAD else "reference"
+        options = {"eps": model.norm_eps, "keep_input": True}
+        self.norm = Norm(channels, model.groups, kernels.backend, **options) if normed else None
         self.qkv = nn.Linear(channels, 3 * channels)
         self.projection = Projection(channels, channels, kernels, zero=True)
 
     def forward(self, h: Sum) -> Sum:
-        normed = self.norm(h)
+        normed = fmkernels.Normed(*[h.total()] * 2) if self.norm is None else self.norm(h)
         pixels = normed.out.permute(0, 2, 3, 1)
         mixed = fmkernels.packed_attention(self.qkv(pixels.flatten(1, 2)), self.heads, backend=self.backend)
         h = self.projection(mixed.view(pixels.shape).permute(0, 3, 1, 2))
@@ -75,9 +105,12 @@ def build_blocks(model: ModelConfig, sides: tuple[int, int], kernels: Kernels) -
         if role in ("encoder", "down"):
             skip_widths.append(width)
         inputs = width + skip_widths.pop() if role == "decoder" else width
-        yield ResBlock(inputs, outputs, role, model, kernels)
+        if role in ("down", "up") and model.resampling != "residual":
+            yield Resampler(width, role, model.resampling, kernels)
+        else:
+            yield ResBlock(inputs, outputs, role, model, kernels)
         if attend:
-            yield AttentionBlock(outputs, model.head_channels, model.groups, kernels)
+            yield AttentionBlock(outputs, model, kernels)
         width = outputs
 
     sizes = model.level_sides(sides)
@@ -87,7 +120,9 @@ def build_blocks(model: ModelConfig, sides: tuple[int, int], kernels: Kernels) -
             yield from stage("down", width)
         for _ in range(model.blocks):
             yield from stage("encoder", outputs, attend=size in model.attention_sizes)
-    yield from stage("encoder", width, attend=True)
+    yield from stage("encoder", width)
+    if model.middle_attention != "none":
+        yield AttentionBlock(width, model, kernels, normed=model.middle_attention == "normed")
     yield from stage("middle", width)
     for outputs, size in reversed(levels):
         for _ in range(model.blocks + 1):
@@ -109,19 +144,20 @@ class UNet(nn.Module):
         super().__init__()
         channels, sides = shape[0], (shape[1], shape[2])
         self.model, self.channels, self.condition = model, channels, condition
-        features, width = 4 * model.channels, model.channels * model.multipliers[0]
-        self.time = nn.Sequential(nn.Linear(model.channels, features), nn.SiLU(), nn.Linear(features, features))
+        self.waves, features = model.time_widths or (model.channels, 4 * model.channels)
+        width, parts = model.channels * model.multipliers[0], 1 if model.modulation == "add" else 2
+        self.time = nn.Sequential(nn.Linear(self.waves, features), nn.SiLU(), nn.Linear(features, features))
         self.labels = condition.embedding(features)
         blocks = nn.ModuleList(build_blocks(model, sides, kernels))
         for block, following in pairwise(blocks):
             if isinstance(block, ResBlock) and isinstance(following, ResBlock):
                 block.conv2.may_add = following.role != "decoder"
         # One matmul gives every block's scale and shift.
-        self.modulation_widths = [block.outputs for block in blocks if isinstance(block, ResBlock) for _ in range(2)]
+        self.modulation_widths = [each.outputs for each in blocks if isinstance(each, ResBlock) for _ in range(parts)]
         self.modulation = nn.Linear(features, sum(self.modulation_widths))
         self.stem = Stem(channels + condition.image_channels, width, kernels)
         self.blocks = blocks
-        self.norm = Norm(width, model.groups, kernels.backend, activation="silu")
+        self.norm = Norm(width, model.groups, kernels.backend, eps=model.norm_eps, activation="silu")
         self.head = Head(width, channels, kernels, zero=True)
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
@@ -138,15 +174,19 @@ class UNet(nn.Module):
             if isinstance(block, AttentionBlock):
                 h = self._run(block, h)
                 continue
-            skip = skips.pop() if block.role == "decoder" else None
-            h, block_input = self._run(block, h, next(modulations), next(modulations), skip)
+            if isinstance(block, Resampler):
+                h, block_input = self._run(block, h)
+            else:
+                scale = None if self.model.modulation == "add" else next(modulations)
+                skip = skips.pop() if block.role == "decoder" else None
+                h, block_input = self._run(block, h, scale, next(modulations), skip)
             if block.role in ("encoder", "down"):
                 skips.append(block_input)
         out = self.head(self.norm(h).out)
         return out[..., :height, :width].contiguous() if any(padding) else out
 
     def _embed(self, t: Tensor, cond: Tensor | None) -> Tensor:
-        waves = sinusoid(t * self.model.time_scale, self.model.channels)
+        waves = sinusoid(t * self.model.time_scale, self.waves, self.model.frequency_shift)
         embedding = self.time(waves.to(next(self.parameters()).dtype))
         if self.labels is not None:
             embedding = embedding + self.labels(self.condition.embedded(cond, t, embedding.dtype))

@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fmengine.config import Config
+from fmengine.config import Config, ModelConfig
+from fmengine.config.schema import IMPORT_OPTIONS
 from fmengine.errors import FmengineError
 from fmengine.models.build import meta_network
 from fmengine.models.layers import sinusoid
@@ -39,9 +40,27 @@ def sample(n, steps=50, labels=None, low_resolution=None):
     return x
 '''
 
+_PIPELINE_USAGE = """from diffusers import DiffusionPipeline
+
+pipeline = DiffusionPipeline.from_pretrained("path/to/this/folder")
+images = pipeline(batch_size=4, num_inference_steps=50{labels}).images
+
+# Or step by step:"""
+
+OWN_FILE = "fmengine.json"
+OWN_KEYS = (
+    "data.classes",
+    "data.pixel_scale",
+    "flow.sigma_min",
+    "model.low_resolution_size",
+    "model.num_classes",
+    "train.label_dropout",
+)
+"""What diffusers has no place for, and `fmengine import` reads back."""
+
 # The scheduler's own grid ends at sigma = 1 / timesteps, and takes the rest of the way in one step.
 _LEAST_TIMESTEPS, _USUAL_TIMESTEPS = 100, 1000
-_OUTSIDE_BLOCKS = {
+OUTSIDE_BLOCKS = {
     "time.0": "time_embedding.linear_1",
     "time.2": "time_embedding.linear_2",
     "labels": "class_embedding",
@@ -49,30 +68,54 @@ _OUTSIDE_BLOCKS = {
     "norm": "conv_norm_out",
     "head": "conv_out",
 }
-_INSIDE_BLOCKS = {"shortcut": "conv_shortcut", "norm": "group_norm", "projection": "to_out.0"}
+INSIDE_BLOCKS = {"shortcut": "conv_shortcut", "norm": "group_norm", "projection": "to_out.0"}
 
 
 def write_diffusers(model: StoredModel, out: Path) -> None:
-    """Write `out/unet` and `out/scheduler`, or raise FmengineError if diffusers cannot express the model."""
+    """Write a pipeline into `out`, or raise FmengineError if diffusers cannot express the model."""
     config = model.config
     if config.model.kind != "unet":
         _refuse(f"its network is of kind {config.model.kind}, and UNet2DModel is a U-Net")
     if config.flow.method != "fm-ot":
         _refuse(f"it was trained by {config.flow.method}, and the flow-matching scheduler follows only fm-ot's path")
+    if config.flow.prediction != "velocity":
+        _refuse("its network predicts the data, and the flow-matching scheduler takes a velocity")
+    if options := [key for key in IMPORT_OPTIONS if getattr(config.model, key) != getattr(ModelConfig(), key)]:
+        raise FmengineError(f"A U-Net with model.{options[0]} set is not written for diffusers. Leave out --format.")
     if config.data.kind != "images" or config.data.condition:
         _refuse("it takes or gives data other than 8-bit images and classes, whose scaling diffusers would not keep")
     if any(side % 2 ** (len(config.model.multipliers) - 1) for side in config.data.sides):
         _refuse("its images are padded to halve often enough, which UNet2DModel does not do")
     model.check_fits(meta_network(config, torch.float32))
     weights = convert_weights(config, model.weights)
-    scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "num_train_timesteps": _timesteps(config)}
-    for file, settings in {
+    pipeline, scheduler = _pipeline(config), {"_class_name": "FlowMatchEulerDiscreteScheduler"}
+    if pipeline == "ConsistencyModelPipeline":  # which calls methods that the Euler scheduler lacks
+        scheduler = {"_class_name": "DPMSolverMultistepScheduler"}
+        scheduler |= {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    files: dict[str, dict[str, Any]] = {
         "unet/config.json": unet_settings(config),
-        "scheduler/scheduler_config.json": scheduler,
-    }.items():
-        (out / file).parent.mkdir(parents=True)
+        "scheduler/scheduler_config.json": scheduler | {"num_train_timesteps": _timesteps(config)},
+        OWN_FILE: {key: config.value(key) for key in OWN_KEYS},
+    }
+    if pipeline:
+        parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", scheduler["_class_name"]]}
+        files["model_index.json"] = {"_class_name": pipeline, **parts}
+    for file, settings in files.items():
+        (out / file).parent.mkdir(parents=True, exist_ok=True)
         (out / file).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
     save_file(weights, out / "unet" / "diffusion_pytorch_model.safetensors", metadata={"format": "pt"})
+
+
+def diffusers_usage(config: Config) -> str:
+    labels = ", class_labels=0" * bool(config.model.num_classes)
+    return _PIPELINE_USAGE.format(labels=labels) * bool(_pipeline(config)) + DIFFUSERS_USAGE
+
+
+def _pipeline(config: Config) -> str | None:
+    """One of diffusers' own whose loop suits, whatever it is named after. None takes a small image to enlarge."""
+    if config.model.num_classes:
+        return "ConsistencyModelPipeline" if isinstance(config.data.image_size, int) else None
+    return None if config.model.low_resolution_size else "DDPMPipeline"
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -103,7 +146,7 @@ def unet_settings(config: Config) -> dict[str, Any]:
 
 def convert_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Our state dict as `UNet2DModel`'s."""
-    blocks = list(_block_names(config))
+    blocks = list(block_names(config))
     # The one modulation matmul holds, in order, a scale and a shift for each residual block's outputs.
     rows = {
         block: 2 * len(weights[f"blocks.{index}.conv2.bias"])
@@ -118,13 +161,13 @@ def convert_weights(config: Config, weights: dict[str, Tensor]) -> dict[str, Ten
         if layer == "modulation":
             parts = zip(rows, value.split(list(rows.values())), strict=True)
             converted |= {f"{block}.time_emb_proj.{kind}": part for block, part in parts}
-        elif layer in _OUTSIDE_BLOCKS:
-            converted[f"{_OUTSIDE_BLOCKS[layer]}.{kind}"] = -value if layer == "head" else value
+        elif layer in OUTSIDE_BLOCKS:
+            converted[f"{OUTSIDE_BLOCKS[layer]}.{kind}"] = -value if layer == "head" else value
         else:
             _, index, leaf = layer.split(".")
             if leaf == "shortcut" and kind == "weight":
                 value = value[:, :, None, None]
-            leaves = ["to_q", "to_k", "to_v"] if leaf == "qkv" else [_INSIDE_BLOCKS.get(leaf, leaf)]
+            leaves = ["to_q", "to_k", "to_v"] if leaf == "qkv" else [INSIDE_BLOCKS.get(leaf, leaf)]
             parts = zip(leaves, value.chunk(len(leaves)), strict=True)
             converted |= {f"{blocks[int(index)]}.{each}.{kind}": part for each, part in parts}
     first = weights["time.0.weight"]
@@ -158,7 +201,7 @@ def _attends(config: Config) -> list[bool]:
     return [side in config.model.attention_sizes for side in config.model.level_sides(config.data.sides)]
 
 
-def _block_names(config: Config) -> Iterator[str]:
+def block_names(config: Config) -> Iterator[str]:
     """diffusers' names for our blocks, in our order."""
 
     def side(way: str, attends: list[bool], blocks: int) -> Iterator[str]:
@@ -171,5 +214,6 @@ def _block_names(config: Config) -> Iterator[str]:
                 yield f"{way}_blocks.{level}.{way}samplers.0"
 
     yield from side("down", _attends(config), config.model.blocks)
-    yield from ("mid_block.resnets.0", "mid_block.attentions.0", "mid_block.resnets.1")
+    attention = ["mid_block.attentions.0"] * (config.model.middle_attention != "none")
+    yield from ("mid_block.resnets.0", *attention, "mid_block.resnets.1")
     yield from side("up", _attends(config)[::-1], config.model.blocks + 1)

@@ -11,7 +11,7 @@ from fmengine.errors import FmengineError
 from fmengine.files import is_taken, replacing
 from fmengine.flow import condition_of, space_of
 from fmengine.store.bundle import write_bundle
-from fmengine.store.diffusers_export import DIFFUSERS_USAGE, write_diffusers
+from fmengine.store.diffusers_export import diffusers_usage, write_diffusers
 from fmengine.store.models import SOLVERS_FILE, StoredModel, no_velocity, read_model, with_vae_at
 from fmengine.vae import FOLDER, Vae
 
@@ -48,9 +48,9 @@ def export(
         with replacing(out) as draft:
             draft.mkdir()
             write_diffusers(model, draft)
-            (draft / "README.md").write_text(_model_card(model, format, DIFFUSERS_USAGE), "utf-8")
+            (draft / "README.md").write_text(_model_card(model, format, diffusers_usage(model.config)), "utf-8")
         return out
-    texts = {"README.md": _model_card(model, format, _usage(model.config, network_name))}
+    texts = {"README.md": own_card(model, network_name)}
     if (solvers := model.folder / SOLVERS_FILE).is_file():
         texts[SOLVERS_FILE] = solvers.read_text("utf-8")
     encoder = model.config.data.encoder
@@ -81,6 +81,10 @@ def without_local_details(config: Config) -> Config:
     )
 
 
+def own_card(model: StoredModel, network_name: str | None = None, origin: str | None = None) -> str:
+    return _model_card(model, "fmengine", _usage(model.config, network_name), origin)
+
+
 def _usage(config: Config, network_name: str | None) -> str:
     condition, imports, network, cond = condition_of(config), "", "", ""
     if config.model.kind == "own":
@@ -104,7 +108,7 @@ def _commas(numbers: list[int] | tuple[int, ...]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def _model_card(model: StoredModel, library: str, usage: str) -> str:
+def _model_card(model: StoredModel, library: str, usage: str, origin: str | None = None) -> str:
     config, condition = model.config, condition_of(model.config)
     task = "image-to-image" if condition.image_channels else "unconditional-image-generation"
     facts = {
@@ -120,13 +124,16 @@ def _model_card(model: StoredModel, library: str, usage: str) -> str:
         )
     if encoder := config.data.encoder:
         facts["VAE"] = f"{encoder.name} at {encoder.revision}" if encoder.revision else f"in `{FOLDER}/`"
+    if not model.step:
+        del facts["Training"]
+        origin = origin or "Trained elsewhere, and imported into fmengine."
     # The user's names stay text: as JSON each is one line, and none can close the block.
     classes = json.dumps(config.data.classes, indent=1, ensure_ascii=False).replace("`", r"\u0060")
     return "\n".join(
         [
             f"---\nlibrary_name: {library}\npipeline_tag: {task}\ntags: [flow-matching]\n---\n",
             "# A Flow Matching model\n",
-            "Trained with fmengine, after Lipman et al., arXiv 2210.02747.\n",
+            f"{origin or 'Trained with fmengine, after Lipman et al., arXiv 2210.02747.'}\n",
             "| | |\n|---|---|",
             *(f"| {name} | {value} |" for name, value in facts.items()),
             f"\n```python\n{usage.strip()}\n```\n",

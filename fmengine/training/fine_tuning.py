@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from fmengine.config import Config, changed
+from fmengine.config.schema import IMPORT_OPTIONS
 from fmengine.data.matching import known_classes
 from fmengine.errors import FmengineError
 from fmengine.models import Network
@@ -17,7 +18,11 @@ NETWORK_KEYS = (
         f"model.{name}"
         for name in ("groups", "patch_size", "bottleneck", "class_tokens", "time_scale", "low_resolution_size")
     ),
+    *(f"model.{name}" for name in IMPORT_OPTIONS),
     *(f"flow.{name}" for name in ("method", "prediction", "sigma_min", "ve_sigma_range", "mu", "sigma")),
+    "flow.betas",
+    "flow.ddpm_prediction",
+    "data.pixel_scale",
     "data.channels",
 )
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fmengine.config import DATA_PATHS, FORMAT_VERSION, Config, ModelConfig, Units, changed
+from fmengine.config.schema import IMPORT_OPTIONS
 from fmengine.data import Checkerboard, Dataset, Summary, open_dataset, paired, summarise
 from fmengine.data.matching import class_labels, labelled_by, open_as_configured, open_for_model, reading_of
 from fmengine.errors import FmengineError
@@ -20,7 +21,8 @@ from fmengine.training.fine_tuning import starting_weights, with_network_of
 from fmengine.training.resume import MEASURED_KEYS, refuse_changes, refuse_other_data, with_settings_of
 from fmengine.vae import Vae
 
-_UNET_KEYS = ("model.multipliers", "model.attention_sizes", "model.groups")
+_UNET_KEYS: tuple[str, ...] = ("model.multipliers", "model.attention_sizes", "model.groups")
+_UNET_KEYS += tuple(f"model.{name}" for name in IMPORT_OPTIONS)
 _TRANSFORMER_KEYS = ("model.patch_size", "model.bottleneck", "model.class_tokens", "compile")
 _OUR_KEYS = ("model.channels", "model.blocks", "model.time_scale", "model.dropout", "model.activation_checkpointing")
 _STUDENT_KEYS = tuple(f"distill.{name}" for name in type(Config().distill).model_fields)
@@ -30,6 +32,7 @@ _USED_ONLY_WITH: dict[str, tuple[tuple[str, ...], Callable[[Config], object]]] =
     "attention": (("model.head_channels",), lambda config: config.model.kind in ("unet", "transformer")),
     "fmengine's networks": (_OUR_KEYS, lambda config: config.model.kind != "own"),
     "images": (("data.image_size", "data.flip"), lambda config: config.sample_shape[1:]),
+    "8-bit images": (("data.pixel_scale",), lambda config: config.data.kind == "images"),
     "data of your own": (("data.path", "data.held_out_path"), lambda config: config.data.kind != "checkerboard"),
     "flow.method=fm-ot": (("flow.sigma_min",), lambda config: config.flow.method == "fm-ot"),
     "flow.method=fm-ve": (("flow.ve_sigma_range",), lambda config: config.flow.method == "fm-ve"),

@@ -91,7 +91,7 @@ def test_matches_torchcfm_in_output_and_every_gradient(device, kernels, override
 
     expected = output_and_gradients(peer, lambda x: peer(t, torch.cat([x, *enlarged], 1), labels), x)
     ends = {name: expected.pop(name) for name in ("output", "x")}
-    expected = ends | from_torchcfm(expected, config.model.head_channels, new_order)
+    expected = ends | from_torchcfm(expected, config.model, new_order)
     actual = output_and_gradients(network, lambda x: network(x, t, small if labels is None else labels), x)
     assert worst_error(actual, expected) < 1e-4
 
