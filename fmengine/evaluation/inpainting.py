@@ -13,11 +13,14 @@ from fmengine import rng
 from fmengine.data import Dataset, open_dataset, paired
 from fmengine.data.matching import open_for_model
 from fmengine.errors import FmengineError
-from fmengine.evaluation.runtime import Report
+from fmengine.evaluation.runtime import Report, default_batch_size
 from fmengine.evaluation.sampler import Drawn, Request, Sampler, Start, read_all
 from fmengine.flow import DerivedField
 from fmengine.ode import Integrator
 from fmengine.store import TrainedField
+
+# Near the noise the pull is stiff, and more so for a large image. Without the limit a fixed grid overshoots.
+_PULL, _MOST_PULL_SHARE = 4.0, 0.25
 
 
 class Inpainter(Sampler):
@@ -33,6 +36,7 @@ class Inpainter(Sampler):
         if not field.space.shape[1:] or field.config.model.low_resolution_size:
             raise FmengineError("--inpaint needs a model of images or fields, and not one for super-resolution.")
         super().__init__(field, request, batch_size)
+        self.batch_size = batch_size or default_batch_size(self.config, self.device, backward=True)
         self.given = _open_images(field, images, request.conditions, with_labels=request.label is None)
         self._masks = _Masks(mask, self.given)
         self.velocity = _Inpainting(self.velocity, field)
@@ -62,8 +66,9 @@ class Inpainter(Sampler):
 class _Inpainting(DerivedField):
     """The kept part follows its own conditional path to the known image, and the model steers the rest to suit it.
 
-    That is the replacement method of Song et al., arXiv 2011.13456, as an ODE, so every solver takes it. A solver
-    carries one tensor for each sample, so `cond` packs the known image, the noise, the mask and the model's condition.
+    That alone leaves seams. So the rest is also pulled down the gradient of the error with which the model predicts
+    the kept part: the reconstruction guidance of Ho et al., arXiv 2204.03458. Both are an ODE, which any solver takes.
+    A solver carries one tensor a sample, so `cond` packs the known image, the noise, the mask and the condition.
     """
 
     def __init__(self, velocity: TrainedField | DerivedField, field: TrainedField) -> None:
@@ -84,8 +89,17 @@ class _Inpainting(DerivedField):
         known, noise, free = packed[0][:, :width].unflatten(1, (3, *self._shape)).unbind(1)
         like, rest = self._like, packed[0][:, width:]
         cond = [] if like is None else [rest.reshape(len(x), *like.shape[1:]).to(like.dtype).contiguous()]
-        _, _, d_alpha, d_sigma = self._along(t)
-        return torch.where(free > 0, self.field(x, t, *cond), d_alpha * known + d_sigma * noise)
+        alpha, sigma, d_alpha, d_sigma = self._along(t)
+        scale = (sigma * d_alpha - alpha * d_sigma).reciprocal().nan_to_num(0, 0, 0)  # a path may stand still at an end
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            velocity = self.field(x.clone(), t, *cond)  # a user's network may overwrite its argument
+            predicted = (sigma * velocity - d_sigma * x) * scale
+            (gradient,) = torch.autograd.grad(predicted, x, (known - predicted.detach()) * (1 - free))
+        velocity, pull = velocity.detach() * free, gradient.nan_to_num(0, 0, 0) * free
+        speed, strength = (torch.linalg.vector_norm(one, dim=(1, 2, 3), keepdim=True) for one in (velocity, pull))
+        weight = (_MOST_PULL_SHARE * speed / strength).nan_to_num(0).clamp(max=_PULL)
+        return torch.where(free > 0, velocity + weight * pull, d_alpha * known + d_sigma * noise)
 
     def _along(self, t: Tensor) -> Tensor:
         return torch.stack(self._path(t.double())).float()[..., None, None, None]
@@ -110,6 +124,8 @@ class _Masks:
 
     def read(self, positions: Tensor) -> Tensor:
         """bool [N, H, W, 1], true where to repaint."""
+        if not len(positions):
+            return positions.new_empty(0, *self._source.sample_shape[1:], 1, dtype=torch.bool)
         batch = read_all(self._source, positions * (not self._one), positions.device)
         masks = batch.x if batch.condition is None else batch.condition
         if len(masks) != len(positions):

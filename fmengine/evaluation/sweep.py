@@ -145,7 +145,8 @@ def sweep(
             scoring = None if score_against is None else Scoring.of_model(field, score_against, features)
             if is_scan and scoring:
                 scans[name] = scan.scan_guidance(field, request, weights, chosen, scoring, score_n, batch_size)
-                report = {"n": score_n, "seed": seed, "precision": field.precision, "guidance": weights, "runs": scans}
+                report = {"n": score_n, "seed": seed, "precision": field.precision, "guidance": weights}
+                report |= {"guide": guide and str(guide), "runs": scans}
                 if folder and ranks.is_first:
                     _write_report(report, folder)
                     scan.plot_scans(scans, folder / "sweep.png")
@@ -163,7 +164,8 @@ def sweep(
             else:
                 flows.setdefault(flow, name)
             report = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": field.precision}
-            report |= {"guidance": weights[0], "device": str(ranks.device), "target_mse": error}
+            report |= {"guidance": weights[0], "guide": guide and str(guide)}
+            report |= {"device": str(ranks.device), "target_mse": error}
             report["runs"] = {name: result.to_json(error) for name, result in results.items()}
             for student, teacher in drawn_with.items():
                 report["runs"][student] |= {"teacher": teacher, "guidance": students[student].config.distill.guidance}

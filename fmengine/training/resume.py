@@ -57,6 +57,8 @@ def with_settings_of(config: Config, earlier: Config, resuming: bool) -> Config:
     keys = [*_REMEMBERED_KEYS]
     if earlier.data.kind != "images" or config.data.kind != "images":
         keys += ["data.image_size", "data.channels", "data.flip", "model.attention_sizes"]
+    if earlier.data.encoder:
+        keys += ["model.patch_size"]
     if earlier.train.init_from:
         keys += [*NETWORK_KEYS, "data.image_size", "model.num_classes"]
     changes = {key: earlier.value(key) for key in keys if not config.states(key)}

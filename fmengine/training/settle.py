@@ -139,6 +139,9 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
         )
     changes: dict[str, Any] = {"data.kind": kind if "kind" in suggested else data.kind, "data.channels": channels}
     changes |= {"data.image_size": sides} if sides else {}
+    if dataset.encoder and config.model.kind == "transformer" and not bound and not config.states("model.patch_size"):
+        # A preset's patch is in pixels. Its latents make as many tokens.
+        changes["model.patch_size"] = max(1, config.model.patch_size * min(sides) // min(data.sides))
     changes["data.encoder"] = dataset.encoder and dataset.encoder.model_dump()
     if not sides or changes["data.kind"] == "fields" and not config.states("data.flip"):
         changes["data.flip"] = False  # a mirrored wind would blow the wrong way

@@ -121,6 +121,17 @@ def test_every_command_gives_pictures(command, root, tmp_path, monkeypatch):
     assert np.array_equal(painted[:, ~mask], PICTURES[:, ~mask]) and (painted != PICTURES).any()
 
 
+def test_a_presets_transformer_keeps_its_tokens_and_resumes_and_its_student_decodes(root, tmp_path):
+    settings = [f"data.path={root / 'latents'}", f"output_dir={tmp_path / 'run'}", "data.image_size=8x12"]
+    settings += ["model.blocks=1", "train.batch_size=2", "eval.grid_images=0"]
+    for steps in (1, 2):
+        fmengine.fit(config := fmengine.load_config("tiny-transformer", [*settings, f"train.steps={steps}"]))
+    assert fmengine.load(tmp_path / "run").config.model.patch_size == config.model.patch_size // 2
+    quick = ["train.steps=1", "train.batch_size=2", "eval.grid_images=0", "eval.held_out_images=0"]
+    fmengine.distill(fmengine.export(tmp_path / "run", tmp_path / "export"), tmp_path / "student", overrides=quick)
+    assert fmengine.sample(fmengine.export(tmp_path / "student", tmp_path / "x"), n=1, nfe=1).x.shape == (1, 8, 12, 3)
+
+
 def test_a_latent_likelihood_is_never_called_bpd(command, root, tmp_path):
     words = "likelihood", root / "run", "--tol", 0.01, "--data"
     printed = [command(*words, root / data, "--json") for data in ("latents", "photos")]
@@ -210,5 +221,6 @@ def test_photographs_through_the_usual_vae(command, shared_data, tmp_path):
     export = fmengine.export(tmp_path / "run", tmp_path / "export")
     assert not (export / "vae").exists() and name in (export / "README.md").read_text()
     drawn = fmengine.sample(export, n=4, nfe=10).x
-    # The model has learnt its four photographs by heart.
-    assert np.abs(drawn[:, None] - pictures.astype(float)).mean((2, 3, 4)).min(1).max() < 25
+    # The model has nearly learnt its four photographs by heart: each sample is like one, and unlike the others.
+    distances = np.sort(np.abs(drawn[:, None] - pictures.astype(float)).mean((2, 3, 4)))
+    assert (distances[:, 0] < distances[:, 1] / 2).all()

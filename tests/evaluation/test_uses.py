@@ -68,12 +68,31 @@ def test_the_painting_suits_what_is_kept(as_trained):
     assert np.abs(drawn.x.numpy().astype(int) - np.tile(shades, (20, 1, 1, 1))).max() <= 1
 
 
+def test_the_painting_of_a_gaussian_is_near_its_conditional_mean(as_trained):
+    shared, own = 0.1, 0.01  # the variances of a shade that all pixels have, and of each pixel about it
+
+    def gaussian(x, t):
+        t, mean = t.view(-1, 1, 1, 1), x.mean((1, 2, 3), keepdim=True)
+        rate = [(t * variance - (1 - t)) / (t**2 * variance + (1 - t) ** 2) for variance in (192 * shared + own, own)]
+        return rate[0] * mean + rate[1] * (x - mean)
+
+    painter = Inpainter(as_trained(gaussian, "data.image_size=8"), Request(), None, PICTURES * 0 + 192, MASKS[0])
+    (drawn,) = painter.draw(Setting.choose(nfe=20), 32, None)
+    assert drawn.x[:, MASKS[0]].float().mean() == pytest.approx(192, abs=10)  # 176 without the gradient's pull
+
+
 @pytest.mark.parametrize(
     ("mask", "message"), [(None, "go together"), (MASKS[:2], "one for each"), (MASKS.astype(np.uint8), "nothing white")]
 )
 def test_a_mask_that_cannot_be_meant_is_refused(model, mask, message):
     with pytest.raises(FmengineError, match=message):
         fmengine.sample(model, inpaint=PICTURES, mask=mask, nfe=1)
+
+
+def test_an_unreadable_image_is_left_out_of_inpainting(model, tmp_path):
+    (folder_of(tmp_path / "photos", PICTURES) / "b.png").write_bytes(b"not a picture")
+    painted = fmengine.sample(model, inpaint=tmp_path / "photos", mask=MASKS, nfe=1, batch_size=1).x
+    assert np.array_equal((painted != PICTURES[::2]).any(-1), MASKS[::2])
 
 
 def test_the_interpolation_example_inverts_its_ends(model, tmp_path, monkeypatch):
