@@ -323,9 +323,9 @@ class DistillConfig(Section):
     """A worse model to guide the teacher by, in place of its condition."""
     teacher_steps: Annotated[int, Field(ge=1, le=1000)] = 8
     """Steps of `multistep` in each of the teacher's trajectories."""
-    reuse: Annotated[int, Field(ge=1, le=1000)] = 6
+    reuse: Annotated[int, Field(ge=1, le=1000)] = 8
     """Updates that each trajectory serves."""
-    pool: Annotated[int, Field(ge=1, le=100_000)] = 64
+    pool: Annotated[int, Field(ge=1, le=100_000)] = 50
     """Batches of trajectories that take turns, or as many as fit in 1 GB."""
     teacher_checksum: str | None = None
     """Measured: that of the teacher's weights."""

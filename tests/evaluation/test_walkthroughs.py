@@ -21,7 +21,7 @@ def test_the_demo_trains_samples_scores_and_sweeps(command, tmp_path):
     small = ["train.steps=4", "data.image_size=4", "model.multipliers=[1]", "model.groups=8"]
     printed = command("demo", "--out", tmp_path, *(word for setting in small for word in ("--set", setting)))
     assert 0 < float(re.search(r"([\d.]+) ± [\d.]+ bits/dim", printed)[1]) < 12
-    for picture in ("samples.png", "loss.png", "sweep/sweep.png"):
+    for picture in ("samples.png", "loss.png", "sweep/sweep.png", "one-step.png"):
         assert np.asarray(Image.open(tmp_path / picture)).std() > 0
 
 
@@ -37,6 +37,8 @@ def test_the_demos_model_draws_the_digit_asked_for(command, tmp_path):
         file = tmp_path / f"{guidance}.npz"
         command("sample", tmp_path, "--n", 500, "--nfe", 20, "--guidance", guidance, "--out", file)
         assert classifier.score(np.load(file)["arr_0"].reshape(500, -1), np.load(file)["arr_1"]) >= 0.9
+    one_step = fmengine.sample(tmp_path / "student", n=500, nfe=1)
+    assert classifier.score(one_step.x.reshape(500, -1), one_step.labels) >= 0.9
 
 
 def test_the_own_network_example_learns_the_board(tmp_path, monkeypatch):
