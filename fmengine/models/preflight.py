@@ -13,6 +13,7 @@ from fmengine.config import Config
 from fmengine.errors import FmengineError
 from fmengine.models.build import meta_inputs, meta_network
 from fmengine.models.layers import Conv, Norm
+from fmengine.models.transformer import Block
 from fmengine.models.unet import AttentionBlock
 from fmkernels.fp8_conv import has_fp8, notes
 from fmkernels.fp8_conv.op import quantise_gradient
@@ -35,7 +36,7 @@ class Call:
 def check_kernels(config: Config, device: torch.device | str, dtype: torch.dtype) -> None:
     """Raise FmengineError, naming the kernel, if one fails or disagrees. Does nothing where none would run."""
     device = torch.device(device)
-    if config.model.kind != "unet":
+    if config.model.kind not in ("unet", "transformer"):
         return
     try:
         if not use_triton(config.kernels, torch.empty(0, device=device, dtype=dtype)):
@@ -73,6 +74,9 @@ def _describe(module: nn.Module, h: Any, residual: Any = None, *_: Any, **tensor
     if isinstance(module, AttentionBlock) and module.backend != "reference":
         batch, channels, height, width = h.x.shape
         return Call(partial(_attention, heads=module.heads), {"qkv": (batch, height * width, 3 * channels)})
+    if isinstance(module, Block):
+        batch, tokens, width = h.shape
+        return Call(partial(_attention, heads=width // len(module.query_gain)), {"qkv": (batch, tokens, 3 * width)})
     if isinstance(module, Conv) and module.kernels.fp8:
         shapes = {"x": tuple(h.out.shape), "weight": tuple(module.weight.permute(0, 3, 1, 2).shape)}
         if module.may_add and residual is not None:
