@@ -16,13 +16,14 @@ import fmengine
 from fmengine import rng
 from fmengine.data import open_dataset, read_batches
 from fmengine.files import replacing
+from fmengine.flow import Pixels
 from fmengine.flow.objectives import to_velocity
 from fmengine.flow.paths import VPPath
-from fmengine.flow.pixels import bits_per_dim, dequantise
 from fmengine.precision import full_float32
 from study import print_table
 
 MODEL = "google/ddpm-cifar10-32"
+PIXELS = Pixels((3, 32, 32))
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 REFERENCE = ("fp32", 1e-5)
 SETTINGS = [REFERENCE, *((precision, tolerance) for precision in ("fp16", "bf16") for tolerance in (1e-3, 1e-4, 1e-5))]
@@ -65,7 +66,7 @@ def measure(x: Tensor, precision: str, tolerance: float, out: Path) -> tuple[np.
         with full_float32():
             result = fmengine.log_likelihood(field, x, atol=tolerance, rtol=tolerance, max_steps=MOST_STEPS)
         with replacing(file) as draft:
-            draft.write_text(json.dumps([bits_per_dim(result.log_prob, x[0].numel()).tolist(), result.nfe.tolist()]))
+            draft.write_text(json.dumps([PIXELS.bits_per_dim(result.log_prob).tolist(), result.nfe.tolist()]))
     bpd, nfe = json.loads(file.read_text())
     return np.array(bpd), np.array(nfe)
 
@@ -81,7 +82,7 @@ if __name__ == "__main__":
 
     dataset, device = open_dataset(arguments.data, 32, 3, held_out=True), torch.device(arguments.device)
     (batch,) = read_batches(dataset, torch.arange(arguments.images), arguments.images, device)
-    x = dequantise(batch.x, rng.keys(0, "likelihood", 0, batch.indices))
+    x = PIXELS.encode(batch.x, rng.keys(0, "likelihood", 0, batch.indices))
     reference, _ = measure(x, *REFERENCE, arguments.out)
     rows = []
     for precision, tolerance in SETTINGS:

@@ -77,23 +77,23 @@ class VPPath(Path):
 class DiscretePath(Path):
     """The variance-preserving path through the noise levels of a DDPM's steps. Its network is told the step.
 
-    Any clock gives the same trajectories, so t is the one that suits the solvers: −log α² is a power of a straight
-    line in t. In a DDPM's own time, σ falls as a square root at the end, where a fixed grid then loses the most.
+    Any clock gives the same trajectories, so t is the one that suits the solvers: α = exp(−z²/2), with z a parabola
+    in t. In a DDPM's own time, σ falls as a square root at the end, where a fixed grid then loses the most.
     """
 
-    _POWER = 2.5
+    _BEND = 0.35  # z falls this much faster than its average at the noise, and slower at the data
 
     def __init__(self, betas: Sequence[float]) -> None:
         alphas = np.cumprod(1 - np.array(betas)) ** 0.5
         noisiest = -2 * math.log(max(alphas[-1], math.exp(-LARGEST_LOG_NOISE / 2)))
-        self._start, self._end = noisiest ** (1 / self._POWER), (-2 * math.log(alphas[0])) ** (1 / self._POWER)
+        self._start, self._end = math.sqrt(noisiest), math.sqrt(-2 * math.log(alphas[0]))
         self._rising = -alphas
         self._tables: dict[torch.device, Tensor] = {}
 
     def __call__(self, t: Tensor) -> Coefficients:
-        root = self._root(t)
-        log_noise, rate = root**self._POWER, self._POWER * (self._start - self._end) / 2 * root ** (self._POWER - 1)
-        alpha, sigma = torch.exp(-log_noise / 2), torch.sqrt(-torch.expm1(-log_noise))
+        z = self._z(t)
+        rate = z * (self._start - self._end) * (1 + self._BEND * (1 - 2 * t))
+        alpha, sigma = torch.exp(-z * z / 2), torch.sqrt(-torch.expm1(-z * z))
         return Coefficients(alpha, sigma, rate * alpha, -rate * alpha * alpha / sigma)
 
     def network_time(self, t: Tensor) -> Tensor:
@@ -101,13 +101,13 @@ class DiscretePath(Path):
         if t.device not in self._tables:  # copied once, since a copy from the host waits for the device
             with torch.inference_mode(False):
                 self._tables[t.device] = torch.tensor(self._rising, device=t.device)
-        table, wanted = self._tables[t.device], -torch.exp(-(self._root(t.double()) ** self._POWER) / 2)
+        table, wanted = self._tables[t.device], -torch.exp(-self._z(t.double()).square() / 2)
         step = (torch.bucketize(wanted, table) - 1).clamp(0, len(table) - 2)
         below = table[step]
         return (step + (wanted - below) / (table[step + 1] - below)).to(t.dtype)
 
-    def _root(self, t: Tensor) -> Tensor:
-        return self._end + (self._start - self._end) * (1 - t)
+    def _z(self, t: Tensor) -> Tensor:
+        return self._end + (self._start - self._end) * (1 - t) * (1 - self._BEND * t)
 
 
 @dataclass(frozen=True)
