@@ -48,14 +48,14 @@ class Run:
                 return measure_bpd(field, Checkerboard(), 512).bpd
             return measure_bpd(field, open_dataset(self.held_out, 16), BPD_IMAGES, tolerance=TOLERANCE).bpd
 
-        return self._once("bpd", measure)
+        return self.once("bpd", measure)
 
     def nfe(self) -> float:
         def measure() -> float:
             chunks = self.sampler().draw(Setting.choose(), 16 if self.held_out else 256)
             return torch.cat([chunk.nfe for chunk in chunks]).double().mean().item()
 
-        return self._once("nfe", measure)
+        return self.once("nfe", measure)
 
     def feature_distance(self, samples: int) -> float:
         def measure() -> float:
@@ -66,7 +66,7 @@ class Run:
                 features.metric
             ]
 
-        return self._once(f"feature_distance_{samples}", measure)
+        return self.once(f"feature_distance_{samples}", measure)
 
     def quality(self, samples: int = SCORED_SAMPLES) -> list[str]:
         return [f"{self.bpd():.3f}", f"{self.feature_distance(samples):.0f}", f"{self.nfe():.0f}"]
@@ -76,9 +76,9 @@ class Run:
             points = torch.cat([chunk.x for chunk in self.sampler().draw(Setting.choose(nfe=40), 4096)])
             return Checkerboard.log_density(points).isfinite().double().mean().item()
 
-        return self._once("share_on_board", measure)
+        return self.once("share_on_board", measure)
 
-    def _once(self, name: str, measure: Callable[[], float]) -> float:
+    def once(self, name: str, measure: Callable[[], float]) -> float:
         file = self.folder / f"{name}.txt"
         if not file.exists():
             file.write_text(repr(measure()))

@@ -178,6 +178,12 @@ class ModelConfig(Section):
     """Squeeze each patch to this many numbers on its way into the transformer."""
     class_tokens: Annotated[int, Field(ge=0, le=1024)] = 0
     """Tokens that carry the time and the class or vector, and join after a third of the transformer's blocks."""
+    patch_gains: bool = False
+    """Learn gains in t for each frequency of a patch: into the transformer, out of it, and past it."""
+    rotary_base: Annotated[float, Field(ge=1)] = 10_000.0
+    """Rotary positions turn by between 1 and 1/this radians a token."""
+    initial_gate: float = 0.0
+    """The factor that each block's output starts with."""
     time_scale: PositiveFloat = 10.0
     """t is multiplied by this before its sinusoid. Large values make sampling dearer."""
     dropout: Fraction = 0.0

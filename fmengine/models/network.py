@@ -126,6 +126,9 @@ class TransformerNetwork(Network):
                 "compile=true needs a C++ compiler on a CPU. Install g++, name one in CXX, or leave it out."
             )
 
+    def _ends(self, module: Any, matrices: list[nn.Parameter]) -> set[nn.Parameter]:
+        return super()._ends(module, matrices) | ({module.gains.weight} if module.gains else set())
+
 
 class OwnNetwork(Network):
     """The user's module. It may have buffers and frozen weights, and cannot be expected to cast its inputs."""

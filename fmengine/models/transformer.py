@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -126,16 +126,38 @@ class Transformer(nn.Module):
         self.class_tokens = nn.Parameter(torch.empty(model.class_tokens * width)) if model.class_tokens else None
         self.blocks = nn.ModuleList(Block(width, model.head_channels) for _ in range(model.blocks))
         self.head = nn.Linear(width, channels * self.patch**2)
+        self.gains = nn.Linear(width, 3 * self.head.out_features) if model.patch_gains else None
         self._initialise()
 
     def forward(self, x: Tensor, t: Tensor, cond: Tensor | None = None) -> Tensor:
         self._check(x, t, cond)
         image = x if self.shape[1:] else x[:, None, None]
-        patch, (height, width) = self.patch, image.shape[2:]
+        patch, (channels, height, width) = self.patch, image.shape[1:]
         rows, columns = -(-height // patch), -(-width // patch)
         embedding = self._embed(t, cond)
-        h = self.stem(self._patches(image, cond, embedding.dtype))
-        positions, turns = _positions(rows, columns, self.model, h)
+        patches, beside = self._patches(image.to(embedding.dtype)), []
+        if cond is not None and self.condition.image_channels:
+            cond = cond if cond.shape[2:] == x.shape[2:] else F.interpolate(cond, x.shape[2:], mode="bilinear")
+            beside = [self._patches(cond.to(embedding.dtype))]
+
+        def transform(patches: Tensor) -> Tensor:
+            return self._transform(torch.cat([patches, *beside], dim=2) if beside else patches, embedding, rows, x)
+
+        if self.gains is None:
+            out = transform(patches)
+        else:
+            # Most of the field is a filter that changes with t, and this makes each frequency's part one number.
+            basis = reduce(torch.kron, (_cosines(size, x) for size in (channels, patch, patch))).to(patches.dtype)
+            into, out_of, past = self.gains(F.silu(embedding))[:, None].chunk(3, dim=2)
+            spectra = patches @ basis
+            out = torch.addcmul(past * spectra, 1 + out_of, transform((1 + into) * spectra)) @ basis.T
+        out = out.view(len(x), rows, columns, channels, patch, patch).permute(0, 3, 1, 4, 2, 5)
+        out = out.to(torch.promote_types(out.dtype, torch.float32), memory_format=torch.contiguous_format)
+        return out.flatten(4).flatten(2, 3)[..., :height, :width].contiguous().view(x.shape)
+
+    def _transform(self, patches: Tensor, embedding: Tensor, rows: int, x: Tensor) -> Tensor:
+        h = self.stem(patches)
+        positions, turns = _positions(rows, h.shape[1] // rows, self.model, h)
         h, extra = h + positions, self.model.class_tokens
         *modulations, shift, scale = self.modulation(F.silu(embedding)).split(self.modulation_widths, dim=1)
         settings = (self.model.dropout if self.training else 0.0, self.backend)
@@ -150,9 +172,7 @@ class Transformer(nn.Module):
                 else:
                     h = layer(h, modulation, seen, run, *settings)
             h = run(modulated, h[:, extra:], shift[:, None], scale[:, None])
-        out = self.head(h).view(len(x), rows, columns, image.shape[1], patch, patch).permute(0, 3, 1, 4, 2, 5)
-        out = out.to(torch.promote_types(out.dtype, torch.float32), memory_format=torch.contiguous_format)
-        return out.flatten(4).flatten(2, 3)[..., :height, :width].contiguous().view(x.shape)
+        return self.head(h)
 
     def _embed(self, t: Tensor, cond: Tensor | None) -> Tensor:
         waves = sinusoid(t * self.model.time_scale, self.model.channels)
@@ -161,12 +181,9 @@ class Transformer(nn.Module):
             embedding = embedding + self.labels(self.condition.embedded(cond, t, embedding.dtype))
         return embedding
 
-    def _patches(self, image: Tensor, cond: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """[N, tokens, channels · patch²], of the image and of a paired one beside it."""
-        patch, sides, image = self.patch, image.shape[2:], image.to(dtype)
-        if cond is not None and self.condition.image_channels:
-            cond = cond if cond.shape[2:] == sides else F.interpolate(cond, sides, mode="bilinear")
-            image = torch.cat([image, cond.to(dtype)], dim=1)
+    def _patches(self, image: Tensor) -> Tensor:
+        """[N, tokens, channels · patch²]."""
+        patch, sides = self.patch, image.shape[2:]
         if any(padding := (0, -sides[1] % patch, 0, -sides[0] % patch)):
             image = F.pad(image, padding)
         cut = image.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
@@ -191,15 +208,16 @@ class Transformer(nn.Module):
             yield run
 
     def _initialise(self) -> None:
-        """As JiT's. Every block starts as the identity, and the output as zero."""
+        """As JiT's. The output starts as zero, and by default every block as the identity."""
         for layer in self.stem:
             nn.init.xavier_uniform_(layer.weight)  # type: ignore[arg-type]
         small = [self.time[0].weight, self.time[2].weight, self.class_tokens, self.labels and self.labels.weight]
         for weight in filter(torch.is_tensor, small):
             nn.init.normal_(weight, std=0.02)
         for name, parameter in self.named_parameters():
-            if name.endswith(".bias") or name.startswith(("modulation", "head")):
+            if name.endswith(".bias") or name.startswith(("modulation", "head", "gains")):
                 nn.init.zeros_(parameter)
+        self.modulation.bias.detach().view(-1, self.model.channels)[2::3] = self.model.initial_gate
 
     def _check(self, x: Tensor, t: Tensor, cond: Tensor | None) -> None:
         """Shapes only: reading a value would stall the device."""
@@ -220,7 +238,15 @@ def _positions(rows: int, columns: int, model: ModelConfig, like: Tensor) -> tup
     exact = torch.promote_types(like.dtype, torch.float32)
     places = torch.cartesian_prod(*(torch.arange(count, dtype=exact, device=like.device) for count in (rows, columns)))
     added = sinusoid(places.flatten(), model.channels // 2).view(len(places), -1)
-    waves = sinusoid(F.pad(places, (0, 0, model.class_tokens, 0)).flatten(), model.head_channels // 2)
-    cos, sin = (part.reshape(-1, 1, model.head_channels // 2) for part in waves.chunk(2, dim=1))
+    pairs = model.head_channels // 4
+    rates = model.rotary_base ** (torch.arange(pairs, dtype=exact, device=like.device) / -pairs)
+    angles = (F.pad(places, (0, 0, model.class_tokens, 0))[..., None] * rates).flatten(1)[:, None]
+    cos, sin = angles.cos(), angles.sin()
     turns = torch.stack([torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2)])
     return added.to(like.dtype), turns.to(like.dtype)
+
+
+def _cosines(size: int, like: Tensor) -> Tensor:
+    """The orthonormal cosine transform, a frequency in each column."""
+    steps = torch.arange(size, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+    return F.normalize(torch.cos(torch.outer(steps + 0.5, steps) * (math.pi / size)), dim=0)

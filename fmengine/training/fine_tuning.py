@@ -14,10 +14,8 @@ from fmengine.store import StoredModel
 # What gives weights their meaning. How t is drawn, the coupling and dropout only say how to train them.
 NETWORK_KEYS = (
     *(f"model.{name}" for name in ("kind", "channels", "multipliers", "blocks", "attention_sizes", "head_channels")),
-    *(
-        f"model.{name}"
-        for name in ("groups", "patch_size", "bottleneck", "class_tokens", "time_scale", "low_resolution_size")
-    ),
+    *(f"model.{name}" for name in ("groups", "time_scale", "low_resolution_size")),
+    *(f"model.{name}" for name in ("patch_size", "bottleneck", "class_tokens", "patch_gains", "rotary_base")),
     *(f"model.{name}" for name in IMPORT_OPTIONS),
     *(f"flow.{name}" for name in ("method", "prediction", "sigma_min", "ve_sigma_range", "mu", "sigma")),
     "flow.betas",

@@ -23,7 +23,11 @@ from fmengine.vae import Vae
 
 _UNET_KEYS: tuple[str, ...] = ("model.multipliers", "model.attention_sizes", "model.groups")
 _UNET_KEYS += tuple(f"model.{name}" for name in IMPORT_OPTIONS)
-_TRANSFORMER_KEYS = ("model.patch_size", "model.bottleneck", "model.class_tokens", "compile")
+_TRANSFORMER_KEYS = (
+    *(f"model.{name}" for name in ("patch_size", "bottleneck", "class_tokens")),
+    *(f"model.{name}" for name in ("patch_gains", "rotary_base", "initial_gate")),
+    "compile",
+)
 _OUR_KEYS = ("model.channels", "model.blocks", "model.time_scale", "model.dropout", "model.activation_checkpointing")
 _STUDENT_KEYS = tuple(f"distill.{name}" for name in type(Config().distill).model_fields)
 _USED_ONLY_WITH: dict[str, tuple[tuple[str, ...], Callable[[Config], object]]] = {

@@ -1,7 +1,9 @@
 import math
 
+import numpy as np
 import pytest
 import torch
+from scipy.fft import dctn, idctn
 from torch._dynamo.utils import counters
 
 from fmengine import FmengineError, load_config
@@ -115,6 +117,27 @@ def test_a_frozen_network_compiles_once_for_any_batch_and_goes_back_twice(compil
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
 
 
+def test_patch_gains_filter_each_patch_by_its_cosine_transform():
+    network, (x, t, labels) = randomised("model.patch_gains=true")
+    for weight in (*network.head.parameters(), network.gains.weight):
+        weight.data.zero_()
+    past = network.gains.bias[24:].detach().view(3, 2, 2).numpy()
+    out = network(x, t, labels).detach()
+    for corner in (np.s_[0, :, :2, :2], np.s_[2, :, 2:, 4:]):
+        expected = idctn(past * dctn(x[corner].numpy(), norm="ortho"), norm="ortho")
+        np.testing.assert_allclose(out[corner], expected, atol=1e-5)
+
+
+def test_only_the_gates_start_open():
+    bias = build_network(load_config("tiny-transformer", SMALL)).modulation.bias
+    assert bias.view(-1, 16).mean(1).tolist() == [0, 0, 1] * 6 + [0, 0]
+
+
+def test_the_tiny_preset_trains_on_a_quarter_of_the_unets_flops():
+    ours, unet = (make_plan(load_config(name, ["data.image_size=32"])) for name in ("tiny-transformer", "tiny-fast"))
+    assert 4 * ours.steps * ours.batch_size * ours.train_flops_per_image <= 1000 * 32 * unet.train_flops_per_image
+
+
 def test_the_reference_kernels_are_never_compiled():
     counters.clear()
     network, inputs = randomised("kernels=reference", "compile=true")
@@ -138,7 +161,7 @@ def test_an_odd_size_is_the_corner_of_a_padded_one():
     ids=["table given a vector", "field given a field", "super-resolution"],
 )
 def test_every_output_follows_its_own_samples_condition(settings):
-    network, (x, t, cond) = randomised("model.num_classes=null", *settings)
+    network, (x, t, cond) = randomised("model.num_classes=null", "model.patch_gains=true", *settings)
     before = network(x, t, cond)
     cond[1] += 1
     moved = (network(x, t, cond) != before).flatten(1)
@@ -157,7 +180,7 @@ def test_dropout_is_for_training_and_recomputing_repeats_it():
 
 
 def test_muon_gets_the_hidden_matrices_alone():
-    config = load_config("in256-transformer", [*SMALL, *FULL, "model.blocks=1"])
+    config = load_config("in256-transformer", [*SMALL, *FULL, "model.blocks=1", "model.patch_gains=true"])
     module = build_network(config)
     hidden = set(network_of(config).muon_matrices(module))
     names = {name.removesuffix("weight")[:-1] for name, weight in module.named_parameters() if weight in hidden}
