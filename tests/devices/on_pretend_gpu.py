@@ -267,6 +267,23 @@ def test_export(model, tmp_path):
     assert next(fmengine.load(tmp_path / "export").parameters()).is_cuda
 
 
+def test_a_student_is_taught_sampled_and_swept(model, tmp_path):
+    student, settings = tmp_path / "student", [*QUICK, *WATCHED, "distill.teacher_steps=2", "distill.pool=1"]
+    run("distill", model, student, "--guidance", 2, *flags(*settings))
+    assert logged(student)[-1]["held_out_loss"] > 0
+    pretend_gpu.counts.clear()
+    run("sample", student, "--out", tmp_path / "grid.png", "--n", 2, "--batch-size", 1)
+    assert pretend_gpu.counts["graph replays"]
+    run("sweep", student, "--out", tmp_path / "sweep", "--n", 2, "--reference-nfe", 4)
+    assert fmengine.load(student).sample(gpu(2, 3, SIDE, SIDE), 2, gpu(2).long()).is_cuda
+
+
+def test_a_student_reads_its_conditions(photos, tmp_path):
+    assert trained(photos, tmp_path / "run", "model.low_resolution_size=2", "train.steps=1")
+    run("distill", tmp_path / "run", tmp_path / "student", *flags(*QUICK, *UNWATCHED, "distill.teacher_steps=2"))
+    assert logged(tmp_path / "student")
+
+
 def test_demo(tmp_path):
     run("demo", "--out", tmp_path, *flags(*TOY, *QUICK, *UNWATCHED, f"data.image_size={SIDE}"))
     assert logged(tmp_path) and (tmp_path / "samples.png").is_file() and (tmp_path / "sweep" / "sweep.png").is_file()
