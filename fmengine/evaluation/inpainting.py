@@ -111,7 +111,8 @@ class _Masks:
     def __init__(self, source: Any, images: Dataset) -> None:
         if isinstance(source, np.ndarray | Tensor) and source.ndim in (2, 3):
             source = source.reshape(-1, *source.shape[-2:], 1)
-        masks = open_dataset(source, images.sample_shape[1:], 1, held_out=True, colour_profiles="ignore")
+        _, height, width = images.sample_shape
+        masks = open_dataset(source, (height, width), 1, held_out=True, colour_profiles="ignore")
         if not masks.sample_shape[1:]:
             raise FmengineError("The mask is a table. Give a picture, a folder of them, or an array of [N, H, W].")
         if len(masks) not in (1, len(images)) and not (masks.has_file_names and images.has_file_names):

@@ -52,8 +52,8 @@ class Scoring:
         cls, reference: Any, shape: tuple[int, ...], features: str, device: torch.device, profiles: str
     ) -> "Scoring":
         """Reference images get the samples' size and channels, as in training."""
-        source = stored_statistics(reference) if features == "inception" else None
-        source = source or open_pictures(reference, shape, colour_profiles=profiles)
+        stored = stored_statistics(reference) if features == "inception" else None
+        source = stored or open_pictures(reference, shape, colour_profiles=profiles)
         network = load_features(features, device)
         return cls(network, source if isinstance(source, Gaussian) else describe(source, network, profiles))
 

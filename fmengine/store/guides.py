@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import nn
@@ -72,7 +73,7 @@ def open_guide(
             "Give an earlier checkpoint, or a smaller run with the same data and flow settings."
         )
     own = network if stored.config.model.kind == "own" else None
-    kernels = "reference" if field.kernels == "reference" else "auto"
+    kernels: Literal["auto", "reference"] = "reference" if field.kernels == "reference" else "auto"
     return load(stored.folder, next(field.parameters()).device, field.precision, network=own, kernels=kernels)
 
 
