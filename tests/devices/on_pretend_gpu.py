@@ -287,3 +287,24 @@ def test_a_student_reads_its_conditions(photos, tmp_path):
 def test_demo(tmp_path):
     run("demo", "--out", tmp_path, *flags(*TOY, *QUICK, *UNWATCHED, f"data.image_size={SIDE}"))
     assert logged(tmp_path) and (tmp_path / "samples.png").is_file() and (tmp_path / "sweep" / "sweep.png").is_file()
+
+
+def test_a_guide_inpainting_and_densities(model, photos, tmp_path):
+    run("sample", model, "--out", tmp_path / "a.npz", "--n", 2, "--nfe", 4, "--log-prob")
+    early = model / "checkpoints" / "step-00000001"
+    mask = np.eye(SIDE, dtype=bool)
+    assert fmengine.sample(model, inpaint=photos, mask=mask, guide=early, guidance=2, n=2, nfe=8).n == 2
+    run("likelihood", model, "--data", photos, "--n", 2, "--tol", 0.1, "--probes", 2, "--out", tmp_path / "each.csv")
+
+
+def test_latents(photos, tmp_path):
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    AutoencoderKL(**blocks, block_out_channels=[4, 4], norm_num_groups=2).save_pretrained(tmp_path / "vae")
+    run("prepare", photos, tmp_path / "set", "--size", 2 * SIDE, "--encoder", tmp_path / "vae")
+    settings = [*WATCHED, f"data.held_out_path={photos}", "train.steps=1"]
+    fmengine.fit(toy_config(tmp_path / "set", tmp_path / "run", *settings))
+    assert logged(tmp_path / "run")[0]["held_out_loss"] > 0
+    painted = fmengine.sample(tmp_path / "run", inpaint=photos, mask=np.eye(2 * SIDE, dtype=bool), n=2, nfe=2)
+    assert painted.x.shape == (2, 2 * SIDE, 2 * SIDE, 3)
