@@ -59,7 +59,14 @@ _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_
 
 def read_diffusers(folder: Path, given: dict[str, Any]) -> Foreign:
     """`folder` is a pipeline's, or its U-Net's. `given` has the user's settings."""
-    home = folder / "unet" if (folder / "unet" / "config.json").is_file() else folder
+    # Early repositories keep the U-Net at the top, and some in both places.
+    files = [home / name for name in WEIGHTS for home in (folder / "unet", folder)]
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        raise FmengineError(
+            f"{folder} has no {' or '.join(WEIGHTS)}. Give a diffusers U-Net saved in one file with no variant, or "
+            "else a checkpoint's own file. fmengine's runs and exports need no import."
+        )
+    home = file.parent
     root = folder.absolute().parent if home == folder and folder.absolute().name == "unet" else folder
     unet = _DEFAULTS | _read_json(home / "config.json")
     for key, values in _EXPRESSIBLE.items():
@@ -99,9 +106,6 @@ def read_diffusers(folder: Path, given: dict[str, Any]) -> Foreign:
         if unet["num_class_embeds"]:
             notes.append("No label is recorded as meaning none, so every one is a class and guidance needs a --guide.")
 
-    file = next((home / name for name in WEIGHTS if (home / name).is_file()), None)
-    if file is None:
-        raise FmengineError(f"{home} has no {' or '.join(WEIGHTS)}. Save the U-Net in one file, with no variant.")
     backwards = is_flow and not scheduler.get("invert_sigmas")
     convert = partial(_convert, read_checkpoint(file), sines_first=not unet["flip_sin_to_cos"], backwards=backwards)
     return Foreign(settings | own, convert, notes)
@@ -110,9 +114,7 @@ def read_diffusers(folder: Path, given: dict[str, Any]) -> Foreign:
 def _read_json(file: Path, needed: bool = True) -> dict[str, Any]:
     if not file.is_file():
         if needed:
-            raise FmengineError(
-                f"{file.parent} is no diffusers model: it has no config.json. Give a checkpoint's file."
-            )
+            raise FmengineError(f"{file} is missing. Save the U-Net with save_pretrained.")
         return {}
     try:
         values = json.loads(file.read_bytes())
@@ -120,8 +122,6 @@ def _read_json(file: Path, needed: bool = True) -> dict[str, Any]:
         values = None
     if not isinstance(values, dict):
         raise FmengineError(f"{file} is damaged or cut short: it is not a JSON object.")
-    if "begun_in_format" in values:
-        raise FmengineError(f"{file.parent} is fmengine's own. Use it as it is.")
     return values
 
 
