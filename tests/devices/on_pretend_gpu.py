@@ -233,6 +233,17 @@ def test_spaces_and_conditions(tmp_path, shape, condition_shape, network):
     run("likelihood", out, "--data", data, "--condition", condition, "--n", 2, "--tol", 1, "--precision", "fp32")
 
 
+def test_a_transformer(photos, tmp_path):
+    settings = ["model.channels=8", "model.head_channels=8", "model.blocks=1", "model.patch_size=3"]
+    settings += ["model.class_tokens=1", "model.num_classes=2", "flow.prediction=data", f"output_dir={tmp_path}"]
+    run("train", "--config", "tiny-transformer", "--data", photos, "--size", SIDE, *flags(*settings, *QUICK, *WATCHED))
+    assert logged(tmp_path)
+    pretend_gpu.counts.clear()
+    run("sample", tmp_path, "--out", tmp_path / "grid.png", "--n", 2, "--nfe", 8, "--guidance", 2)
+    assert pretend_gpu.counts["graph replays"]
+    run("likelihood", tmp_path, "--data", photos, "--n", 2, "--tol", 1, "--precision", "fp32")
+
+
 def test_super_resolution(photos, tmp_path, capsys):
     assert trained(photos, tmp_path / "run", "model.low_resolution_size=4", "data.image_size=12", "train.steps=1")
     run("sample", tmp_path / "run", "--out", tmp_path / "grid.png", "--originals", photos, "--n", 2, "--nfe", 2)
