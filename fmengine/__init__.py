@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from fmengine.evaluation.sample import sample
     from fmengine.evaluation.scores import score
     from fmengine.evaluation.sweep import sweep
-    from fmengine.ode import log_likelihood, solve
+    from fmengine.ode.likelihood import log_likelihood
+    from fmengine.ode.solve import solve
     from fmengine.store import load
     from fmengine.store.exports import export
     from fmengine.store.imports import import_model

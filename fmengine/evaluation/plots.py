@@ -70,8 +70,8 @@ def plot_sweeps(sweeps: Mapping[str, Any], file: Path) -> None:
             line = sorted((point[cost], point[measure]) for point in points if point.get(measure))
             if line and column in (None, solver):
                 colour = f"C{number if is_one else list(sweeps).index(run)}"
-                style = {"marker": "*", "markersize": 10} if solver == "student" else {"marker": "o", "markersize": 4}
-                (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, **style)
+                marker, size = ("*", 10) if solver == "student" else ("o", 4)
+                (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, marker=marker, markersize=size)
                 legend[_line_name(run, solver, len(sweeps)) if is_one else as_text(run)] = drawn
         axes.set(xlabel=_COSTS[cost], xscale="log", title=column)
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_one or cost == "nfe" else (1,)))
@@ -138,7 +138,7 @@ def plot_plane(sampler: Sampler, file: Path) -> None:
     frames = solve(field, sampler.start(range(_TRAJECTORIES)).x0, "midpoint", nfe=100, trajectory=True).trajectory
     assert frames is not None
     cells[-1].plot(*frames.cpu().unbind(2), color="0.6", linewidth=0.5, zorder=0)
-    cells[-1].scatter(*frames[-1].cpu().unbind(1), s=5, linewidths=0)
+    cells[-1].scatter(frames[-1, :, 0].cpu(), frames[-1, :, 1].cpu(), s=5, linewidths=0)
     cells[-1].set_title("trajectories", fontsize=10)
     for axes in cells:
         axes.set(xlim=limits, ylim=limits, xticks=(-2, 0, 2), yticks=(-2, 0, 2), aspect="equal")

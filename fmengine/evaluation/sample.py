@@ -110,7 +110,7 @@ def sample(
         if not file:
             kept = list(chunks)
             x = np.concatenate([field.space.as_saved(chunk.x) for chunk in kept])
-            labels = np.concatenate([each.labels for each in kept if each.labels is not None] or [[]])
+            labels = np.concatenate([each.labels.numpy() for each in kept if each.labels is not None] or [np.zeros(0)])
             densities = np.concatenate([np.asarray(chunk.log_prob) for chunk in kept]) if log_prob else None
         elif ranks.is_first:
             write_samples(chunks, file, sampler)

@@ -180,7 +180,7 @@ def read_all(dataset: Dataset, positions: Tensor, device: torch.device) -> Batch
         return torch.empty(0, *like.sample_shape[1:], like.sample_shape[0], dtype=torch.uint8, device=device)
 
     none = torch.empty(0, dtype=torch.int64, device=device)
-    return Batch(nothing(dataset), none, none, 0, condition=dataset.conditions and nothing(dataset.conditions))
+    return Batch(nothing(dataset), none, none, 0, condition=nothing(dataset.conditions) if dataset.conditions else None)
 
 
 def _open_conditions(field: TrainedField, request: Request) -> Dataset | None:
@@ -195,4 +195,4 @@ def _open_conditions(field: TrainedField, request: Request) -> Dataset | None:
         raise FmengineError(f"This model takes {condition.description}: give some with --condition.")
     if request.conditions is not None and not condition.source:
         raise FmengineError("--condition is for super-resolution, and for models trained with data.condition_path.")
-    return condition.source and open_in_space(field.config, request.conditions, condition.source)
+    return open_in_space(field.config, request.conditions, condition.source) if condition.source else None

@@ -163,8 +163,8 @@ def sweep(
                 drawn_with[name] = flows.get(flow)
             else:
                 flows.setdefault(flow, name)
-            report = {"n": n, "seed": seed, "reference_nfe": reference_nfe, "precision": field.precision}
-            report |= {"guidance": weights[0], "guide": guide and str(guide)}
+            report: dict[str, Any] = {"n": n, "seed": seed, "reference_nfe": reference_nfe}
+            report |= {"precision": field.precision, "guidance": weights[0], "guide": guide and str(guide)}
             report |= {"device": str(ranks.device), "target_mse": error}
             report["runs"] = {name: result.to_json(error) for name, result in results.items()}
             for student, teacher in drawn_with.items():

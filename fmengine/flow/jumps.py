@@ -89,7 +89,8 @@ def _times_at(path: Path, shares: Tensor) -> Tensor:
         return at.alpha / (at.alpha + at.sigma)
 
     ends = torch.tensor(path.time_range, dtype=torch.float64)
-    wanted, (early, late) = torch.lerp(*r(ends), shares.double()), ends
+    (first, last), (early, late) = r(ends), ends
+    wanted = torch.lerp(first, last, shares.double())
     for _ in range(52):
         middle = (early + late) / 2
         is_short = r(middle) < wanted

@@ -106,7 +106,8 @@ def settle(
 
     if config.data.encoder and (config.eval.grid_images or config.eval.score_images):
         Vae.of(config.data.encoder).check()  # now, and not at the first evaluation
-    data, held_out = config.data, training_set if isinstance(training_set, Checkerboard) else None
+    data = config.data
+    held_out: Dataset | None = training_set if isinstance(training_set, Checkerboard) else None
     if data.held_out_path and not held_out:
         held_out = open_for_model(config, data.held_out_path, data.held_out_condition_path)
     lines = [_describe(config, training_set, ranges), *_describe_held_out(config, training_set, held_out)]
