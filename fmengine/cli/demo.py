@@ -52,4 +52,4 @@ def _student_settings(teacher: Path) -> list[str]:
     train = fmengine.load_config(teacher / "config.json").train
     steps = min(train.steps, _STUDENT_STEPS)
     sizes = [f"train.steps={steps}", f"train.warmup_steps={steps // 30}", f"train.batch_size={train.batch_size}"]
-    return [*sizes, "distill.teacher_steps=4", "distill.pool=16", "eval.grid_images=0", "train.log_every=50"]
+    return [*sizes, "distill.teacher_steps=8", "distill.pool=16", "eval.grid_images=0", "train.log_every=50"]

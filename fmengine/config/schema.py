@@ -327,7 +327,7 @@ class DistillConfig(Section):
     """The times between which it applies."""
     guide: str | None = None
     """A worse model to guide the teacher by, in place of its condition."""
-    teacher_steps: Annotated[int, Field(ge=1, le=1000)] = 8
+    teacher_steps: Annotated[int, Field(ge=1, le=1000)] = 16
     """Steps of `multistep` in each of the teacher's trajectories."""
     reuse: Annotated[int, Field(ge=1, le=1000)] = 8
     """Updates that each trajectory serves."""
