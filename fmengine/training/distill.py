@@ -59,7 +59,7 @@ def _recipe(teacher: StoredModel) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in teacher.weights.values())
     steps = min(max(source.train.steps // 10, 2000), 20_000) if on_gpu else 800
     batch_size = 256 if not source.sample_shape[1:] or (on_gpu and source.train.batch_size >= 256) else 32
-    train = {"steps": steps, "batch_size": batch_size, "warmup_steps": steps // 50, "decay_share": 0.8}
+    train: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "warmup_steps": steps // 50, "decay_share": 0.8}
     # The -fast presets' rates also fall about as the root of the network's size.
     train |= {"optimizer": "muon", "adam_beta2": 0.95, "learning_rate": round(min(0.005, 5 / parameters**0.5), 6)}
     train |= {"label_dropout": 0.0, "checkpoint_every": steps // 2, "log_every": 20}
@@ -94,7 +94,7 @@ def settle_student(
     precision = "fp32" if device.type == "cpu" or config.precision == "fp32" else "fp16"
     field = checked_field(teacher, device, precision, own, "reference" if config.kernels == "reference" else "auto")
     guide = open_guide(config.distill.guide, field, config.distill.guidance != 1, own)
-    measured = {"teacher_checksum": teacher.checksum, "guide_checksum": guide and guide.checksum}
+    measured: dict[str, Any] = {"teacher_checksum": teacher.checksum, "guide_checksum": guide and guide.checksum}
     measured |= {"teacher": teacher.folder.absolute(), "guide": guide and guide.folder.absolute()}
     config = changed(config, {f"distill.{name}": value for name, value in measured.items()})
     if earlier:
