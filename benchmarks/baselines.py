@@ -101,8 +101,8 @@ def compile_blocks(*blocks: nn.Module, backend: Any = "inductor") -> None:
         block.forward = partial(compiled, block)
 
 
-def _forward(block: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
-    return type(block).forward(block, *inputs, **options)
+def _forward(block: nn.Module, *inputs: Tensor) -> Tensor:
+    return type(block).forward(block, *inputs)
 
 
 class Dit(nn.Module):

@@ -233,7 +233,8 @@ def time_baseline(case: Case) -> Row:
     with DEVICE:
         network = baselines.Dit(case.config) if case.contender == "dit" else setting.unet(tuned=not stock)
     if isinstance(network, baselines.Dit):
-        baselines.compile_blocks(*network.blocks, backend=setting.backend)
+        for block in network.blocks:  # as diffusers' own compile_repeated_blocks does
+            block.compile(dynamic=False, fullgraph=True, backend=setting.backend)
     elif case.contender == "tuned" and case.compile_whole:
         torch.compiler.reset()  # or a second preset would be compiled for dynamic shapes, which is slower
         network.compile(dynamic=False, backend=setting.backend)

@@ -27,8 +27,9 @@ LARGE_PATCH = ("model.patch_size=8", "train.steps=500")
 VARIANTS = {
     "U-Net": ("tiny-fast",),
     "Transformer": ("tiny-transformer",),
-    "Patch 8, velocity": ("tiny-transformer", *LARGE_PATCH),
-    "Patch 8, data": ("tiny-transformer", *LARGE_PATCH, "flow.prediction=data"),
+    "Patch 8, velocity": ("tiny-transformer", *LARGE_PATCH, "model.patch_gains=false"),
+    "Patch 8, data": ("tiny-transformer", *LARGE_PATCH, "model.patch_gains=false", "flow.prediction=data"),
+    "Patch 8, velocity, with gains": ("tiny-transformer", *LARGE_PATCH),
 }
 
 
@@ -45,6 +46,7 @@ def train(study: Study, preset: str, *settings: str) -> Run:
     folder = study.out / ",".join([preset, "32px", *settings])
     data = [f"data.path={study.data}", f"data.held_out_path={study.held_out}", "data.image_size=32"]
     common = [*data, f"seed={SEED}", "eval.every=250", "eval.grid_images=0", f"output_dir={folder}"]
+    common += ["train.keep_checkpoints=100"]
     last = time.process_time()
 
     def note_time(row: dict[str, float]) -> None:
