@@ -27,10 +27,10 @@ from fmengine.files import replacing
 from study import print_table
 
 MODEL, SHAPE = "google/ddpm-cifar10-32", (3, 32, 32)
-TOLERANCE = 1e-4
+TOLERANCE, REFERENCE_TOLERANCE = 1e-4, 1e-5  # for a likelihood, and for samples, which are far more sensitive
 UNIPC, MULTISTEP, SINGLESTEP = "UniPCMultistep", "DPMSolverMultistep", "DPMSolverSinglestep"
 TRAILING = {"timestep_spacing": "trailing"}
-# The leaders of a search over order, variant, spacing and last step, on other noise. The first is as it comes.
+# UniPC as it comes, then leaders of a search on a linearised copy of the model, and two neighbours of the best.
 SCHEDULERS: list[tuple[str, dict[str, Any]]] = [
     (UNIPC, {"final_sigmas_type": "zero"}),
     (UNIPC, TRAILING),
@@ -38,6 +38,8 @@ SCHEDULERS: list[tuple[str, dict[str, Any]]] = [
     (UNIPC, {"use_karras_sigmas": True, "solver_type": "bh1", "predict_x0": False}),
     (MULTISTEP, TRAILING),
     (SINGLESTEP, {"use_karras_sigmas": True, "solver_order": 3, "lower_order_final": True}),
+    (UNIPC, {"use_karras_sigmas": True, "predict_x0": False}),
+    (UNIPC, {"use_karras_sigmas": True, "predict_x0": False, "solver_order": 3, "solver_type": "bh1"}),
 ]
 
 
@@ -59,8 +61,8 @@ def velocity(z: Tensor, x: Tensor) -> Tensor:
     return z.item() * (network()(x, torch.tensor(float(step))).sample / sigma - x)
 
 
-def integrate(slope: Callable[..., Any], start: Any, ends: Tensor) -> Any:
-    return odeint(slope, start, ends, atol=TOLERANCE, rtol=TOLERANCE, options={"step_t": ends[1:]})
+def integrate(slope: Callable[..., Any], start: Any, ends: Tensor, tolerance: float = TOLERANCE) -> Any:
+    return odeint(slope, start, ends, atol=tolerance, rtol=tolerance, options={"step_t": ends[1:]})
 
 
 def by_diffusers(name: str, settings: dict[str, Any], x: Tensor, nfe: int) -> Tensor:
@@ -114,7 +116,7 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=2, help="how many of them to use")
     parser.add_argument("--seeds", type=int, default=6)
     parser.add_argument("--nfe", type=int, default=10)
-    parser.add_argument("--solvers", nargs="*", default=["euler", "multistep", "fitted"], help="ours")
+    parser.add_argument("--solvers", nargs="*", default=["multistep", "fitted"], help="ours")
     parser.add_argument("--fit-n", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("runs/study/imported_ddpm"), help="where results stay")
     arguments = parser.parse_args()
@@ -123,7 +125,7 @@ if __name__ == "__main__":
         fmengine.import_model(MODEL, model)
 
     noise = rng.normal(rng.keys(0, "sample", 0, torch.arange(seeds)), SHAPE)  # that of `fmengine sample`
-    exact = kept(out / f"reference-{seeds}.pt", lambda: integrate(velocity, noise, levels()[[-1, 0]])[-1])
+    exact = kept(out / f"exact-{seeds}.pt", integrate, velocity, noise, levels()[[-1, 0]], REFERENCE_TOLERANCE)[-1]
     results = {}
     for index, (name, settings) in enumerate(SCHEDULERS):
         label = ", ".join([name, *(f"{key}={value}" for key, value in settings.items())])
