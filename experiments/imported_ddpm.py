@@ -20,8 +20,8 @@ from torchdiffeq import odeint
 import fmengine
 from fmengine import rng
 from fmengine.data import open_dataset, read_batches
-from fmengine.evaluation.fitted import fit_and_store, fitted_setting
-from fmengine.evaluation.likelihood import choose_positions
+from fmengine.evaluation.fitted import fit_and_store, fitted_settings
+from fmengine.evaluation.likelihood import BitsPerDim, choose_positions
 from fmengine.evaluation.sampler import Request, Sampler
 from fmengine.files import replacing
 from study import print_table
@@ -81,7 +81,14 @@ def by_us(model: Path, solver: str, x: Tensor, nfe: int, fit_n: int) -> Tensor:
         return fmengine.solve(field, x, solver=solver, nfe=nfe).x
     sampler = Sampler(field, Request())
     fit_and_store(model, sampler, [nfe], fit_n)  # as `sweep --fit` does
-    return fmengine.solve(field, x, solver=fitted_setting(sampler, nfe, required=True).fitted).x
+    (setting,) = (one for one in fitted_settings(sampler) if one.options.nfe == nfe)
+    return sampler.integrator(setting, len(x))(x).x
+
+
+def bpd_by_us(model: Path, data: Path, count: int) -> float:
+    result = fmengine.likelihood(model, data, n=count, tol=TOLERANCE)
+    assert isinstance(result, BitsPerDim)
+    return result.bpd
 
 
 def bpd_by_torchdiffeq(data: Path, count: int) -> Tensor:
@@ -144,5 +151,5 @@ if __name__ == "__main__":
     )
     if data := arguments.data:
         theirs = kept(out / f"bpd-torchdiffeq-{count}.pt", bpd_by_torchdiffeq, data, count).mean()
-        ours = kept(out / f"bpd-{count}.pt", lambda: fmengine.likelihood(model, data, n=count, tol=TOLERANCE).bpd)
+        ours = kept(out / f"bpd-{count}.pt", bpd_by_us, model, data, count)
         print(f"On {count} images: {ours:.4f} bits/dim, and {theirs:.4f} by torchdiffeq on diffusers' network.")

@@ -88,7 +88,8 @@ def write_diffusers(model: StoredModel, out: Path) -> None:
         _refuse("its images are padded to halve often enough, which UNet2DModel does not do")
     model.check_fits(meta_network(config, torch.float32))
     weights = convert_weights(config, model.weights)
-    pipeline, scheduler = _pipeline(config), {"_class_name": "FlowMatchEulerDiscreteScheduler"}
+    pipeline = _pipeline(config)
+    scheduler: dict[str, Any] = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
     if pipeline == "ConsistencyModelPipeline":  # which calls methods that the Euler scheduler lacks
         scheduler = {"_class_name": "DPMSolverMultistepScheduler"}
         scheduler |= {"prediction_type": "flow_prediction", "use_flow_sigmas": True}

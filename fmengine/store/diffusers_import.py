@@ -22,7 +22,7 @@ WEIGHTS = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 SETTINGS = ("model_index.json", "config.json", "unet/config.json", "*scheduler_config.json", OWN_FILE)
 
 # What a key means when a file written by an older diffusers lacks it.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "sample_size": None,
     "in_channels": 3,
     "out_channels": 3,

@@ -295,6 +295,18 @@ def test_a_student_reads_its_conditions(photos, tmp_path):
     assert logged(tmp_path / "student")
 
 
+def test_an_imported_ddpm(photos, tmp_path):
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2, "layers_per_block": 1}
+    unet = UNet2DModel(SIDE, block_out_channels=(8, 8), norm_num_groups=2, downsample_padding=0, **blocks)
+    DDPMPipeline(unet, DDPMScheduler(prediction_type="v_prediction")).save_pretrained(tmp_path / "source")
+    model, plain = tmp_path / "model", ["--n", 2, "--kernels", "reference"]
+    run("import", tmp_path / "source", model)
+    run("sample", model, "--out", tmp_path / "grid.png", "--nfe", 2, *plain)
+    run("likelihood", model, "--data", photos, "--tol", 0.1, *plain)
+
+
 def test_demo(tmp_path):
     run("demo", "--out", tmp_path, *flags(*TOY, *QUICK, *UNWATCHED, f"data.image_size={SIDE}"))
     assert logged(tmp_path) and (tmp_path / "samples.png").is_file() and (tmp_path / "sweep" / "sweep.png").is_file()
