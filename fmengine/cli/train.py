@@ -23,7 +23,7 @@ def train(
     elif data is not None:
         from fmengine.training.recipe import recipe_for
 
-        chosen = recipe_for(settings)
+        chosen = recipe_for(settings, own=network is not None)
     else:
         raise FmengineError("Give --config FILE_OR_PRESET, or --data PATH.")
 

@@ -3,29 +3,44 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fmengine.config import Config, DataConfig, data_settings, load_config, load_recipe
+from fmengine.config.reading import parse_override
 from fmengine.data import Dataset, open_dataset
+from fmengine.errors import FmengineError
+from fmengine.store.bundle import CONFIG
 from fmengine.training.settle import kind_of
 
 _SMALLEST_LEVEL, _LARGEST_BOTTOM = 4, 32
 _MULTIPLIERS = {1: (1,), 2: (1, 2), 3: (1, 2, 2), 4: (1, 2, 3, 4), 5: (1, 1, 2, 3, 4), 6: (1, 1, 2, 2, 4, 4)}
 _EPOCHS = 500
+_LARGE_SET = 20_000
+_ASKS_FOR_A_UNET = {
+    *(f"model.{name}" for name in ("channels", "blocks", "multipliers", "attention_sizes", "groups")),
+    "flow.method",
+}
 
 
-def recipe_for(overrides: Sequence[str]) -> Config:
-    """A `-fast` preset's recipe, on a network that suits the data and the device. `overrides` name the data."""
+def recipe_for(overrides: Sequence[str], own: bool = False) -> Config:
+    """A network and a recipe that suit the data and the device. `overrides` name the data; `own` is for --network."""
     data = data_settings(overrides)
     dataset = _open(data)
     (channels, *sides), kind = dataset.sample_shape, kind_of(dataset)
-    values = _for_images(dataset) if sides else _for_table(dataset)
     name = re.sub(r"[^\w.-]+", "-", Path(str(data.path)).resolve().stem)
     size = "x".join(map(str, dict.fromkeys(sides)))
-    values["output_dir"] = f"runs/{name}-{size}" if sides else f"runs/{name}"
+    folder = f"runs/{name}-{size}" if sides else f"runs/{name}"
+    if not sides:
+        values = _for_table(dataset)
+    elif not own and _takes_transformer(dataset, {"output_dir": folder} | dict(map(parse_override, overrides))):
+        values = _for_transformer(dataset)
+    else:
+        values = _for_images(dataset)
+    values["output_dir"] = folder
     values["data"] = {"kind": kind, "channels": channels, "flip": False}  # mirrored text is not text
     values["data"] |= {"image_size": sides} if sides else {}
     values["train"] |= {"warmup_steps": values["train"]["steps"] // 50}
@@ -57,7 +72,7 @@ def _for_table(dataset: Dataset) -> dict[str, Any]:
 
 def _for_images(dataset: Dataset) -> dict[str, Any]:
     channels, height, width = dataset.sample_shape
-    on_gpu, is_large = torch.cuda.is_available(), len(dataset) >= 20_000
+    on_gpu, is_large = torch.cuda.is_available(), len(dataset) >= _LARGE_SET
     values = _preset("cifar10-fast" if on_gpu else "tiny-fast")
     batch_size = (256 if is_large else 64) if on_gpu else values["train"]["batch_size"]
     steps = min(max(_EPOCHS * len(dataset) // batch_size, 10_000), 200_000) if on_gpu else 2000
@@ -72,6 +87,41 @@ def _for_images(dataset: Dataset) -> dict[str, Any]:
     }
     values["train"] |= {"batch_size": batch_size, "steps": steps, "checkpoint_every": min(steps // 10, 5000)}
     values["eval"] = {"every": min(steps // 10, 5000), "grid_images": 64 if on_gpu else 16}
+    return values
+
+
+def _takes_transformer(dataset: Dataset, stated: dict[str, Any]) -> bool:
+    """Where it is known to win: many 8-bit images, of the study's size on a CPU and of JiT's on a GPU.
+
+    A run keeps the recipe that it began with, and a fine-tune, whose source decides the network, has the U-Net's.
+    """
+    kind, source = stated.get("model.kind"), stated.get("train.init_from")
+    with suppress(FmengineError):  # there is none yet
+        earlier = load_config(Path(str(stated["output_dir"]), CONFIG))
+        kind, source = kind or earlier.model.kind, source or earlier.train.init_from
+    if kind or source:
+        return kind == "transformer" and not source
+    if stated.keys() & _ASKS_FOR_A_UNET or stated.get("precision") == "fp8":
+        return False
+    side = min(dataset.sample_shape[1:])
+    is_known = side >= 128 if torch.cuda.is_available() else side == 32
+    return is_known and kind_of(dataset) == "images" and len(dataset) >= _LARGE_SET
+
+
+def _for_transformer(dataset: Dataset) -> dict[str, Any]:
+    """As many tokens as the preset has."""
+    on_gpu, side = torch.cuda.is_available(), math.sqrt(math.prod(dataset.sample_shape[1:]))
+    values = _preset("in256-transformer" if on_gpu else "tiny-transformer")
+    model, flow, train = values["model"], values["flow"], values["train"]
+    scale = side / values["data"]["image_size"]
+    model |= {"patch_size": max(1, round(model["patch_size"] * scale)), "num_classes": None, "class_tokens": 0}
+    if 2 * dataset.sample_shape[0] * model["patch_size"] ** 2 > model["channels"]:
+        flow["prediction"] = "data"
+    if on_gpu:
+        flow["logit_mean"] = round(flow["logit_mean"] - math.log(scale), 2)  # JiT scales its noise with the side
+        train["steps"] = min(max(_EPOCHS * len(dataset) // train["batch_size"], 10_000), train["steps"])
+    train["checkpoint_every"] = min(train["steps"] // 10, 5000)
+    values["eval"] = {"every": train["checkpoint_every"], "grid_images": 64 if on_gpu else 16}
     return values
 
 
