@@ -1,7 +1,7 @@
 """Time sampling and likelihood beside torchcfm's U-Net on flow_matching + torchdiffeq and on torchode.
 
 presets       evaluations a second by preset, solver and batch, with random weights; the default on a GPU
-equal-error   the evaluations that each side's best solver needs on a trained model; a default on a GPU
+equal-error   img/s of our best solver and of a student, beside flow_matching's best at the same error; a default
 networks      our `tiny` beside torchcfm's at batch 1 to 64; the default on a CPU, with
 solvers       a solver's own time an evaluation
 """
@@ -100,22 +100,32 @@ def _time(build: Callable[[], libraries.Run], x: torch.Tensor, least_seconds: fl
 class EqualError:
     scratch: Path
     run: Path | None
+    student: Path | None
     rehearse: bool
-    needs = ("deepspeed", "torchdiffeq")
+    needs = ("deepspeed", "flow_matching", "torchcfm")
 
     def __str__(self) -> str:
-        return "solvers at equal error"
+        return "solvers and a student at equal error"
 
     def ahead(self) -> list[Plan]:
-        """It times nothing, so all of it can be done beside the compiling."""
-        return [partial(list, [self.measure])]
+        """Training and the search time nothing, so they can be done beside the compiling."""
+        return [partial(list, [self._search])]
 
     def measure(self) -> list[Row]:
-        found = self.scratch / "equal_error.json"
+        return equal_error.timed(*self._search(), repeats=1 if self.rehearse else 5)
+
+    def _search(self) -> tuple[Path, Path, list[list[equal_error.Found]], int]:
+        run = self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
+        student = self.student or equal_error.distil(run, self.scratch, steps=2 if self.rehearse else 800)
+        found, samples = self.scratch / "equal_error.json", 2 if self.rehearse else 16
         if not found.exists():
-            run = self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
-            found.write_text(json.dumps(equal_error.compare_on(run, samples=2 if self.rehearse else 16)))
-        return json.loads(found.read_text())
+            found.write_text(json.dumps(equal_error.search(run, student, samples)))
+        return (
+            run,
+            student,
+            [[equal_error.Found(*one) for one in pair] for pair in json.loads(found.read_text())],
+            samples,
+        )
 
 
 def timings(rehearse: bool, slow: bool) -> list[list[Timing]]:
@@ -150,6 +160,9 @@ def speedups(rows: list[Row]) -> dict[str, float]:
             headline[name] = min(headline.get(name, math.inf), ours[_problem(row)] / row["evaluations_s"])
     nfe = {row["library"]: row["nfe"] for row in rows if "error" in row}
     headline |= {f"equal_error_nfe_{library}": count for library, count in nfe.items()}
+    for row in (row for row in rows if "rms" in row):
+        name = f"student_{row['nfe']}_nfe" if row["ours"] == "student" else "solver"
+        headline |= {f"{name}_img_s": row["img_s"], f"{name}_equal_error_speedup": row["speedup"]}
     for preset in {row["preset"] for row in timed}:
         if nfe and f"{preset}_sample_speedup_compiled" in headline:
             sampling = [row for row in timed if (row["preset"], row["task"]) == (preset, "sample")]
@@ -172,9 +185,12 @@ def show(title: str, rows: list[Row]) -> None:
 def main() -> int:
     parser = harness.parser(__doc__)
     parts = ("presets", "equal-error", "networks", "solvers")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:2] if ON_GPU else parts[2:])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:2] if ON_GPU else parts[1:])
     parser.add_argument("--run", type=Path, help="the model for equal-error; by default `tiny` is trained for it")
+    parser.add_argument("--student", type=Path, help="a student of --run; by default one is distilled")
     args = parser.parse_args()
+    if args.student and not args.run:
+        parser.error("--student needs its teacher, as --run")
     if ON_GPU and "networks" in args.parts:
         parser.error("networks compares on a CPU; set CUDA_VISIBLE_DEVICES= to hide the GPU")
     report = Report(args.json, args.budget)
@@ -186,12 +202,15 @@ def main() -> int:
         show("`tiny`, evaluations of an image a second", rows)
     with tempfile.TemporaryDirectory() as scratch:
         first, *later = timings(args.rehearse, args.slow) if "presets" in args.parts else [[]]
-        errors = [EqualError(Path(scratch), args.run, args.rehearse)] if "equal-error" in args.parts else []
+        errors = (
+            [EqualError(Path(scratch), args.run, args.student, args.rehearse)] if "equal-error" in args.parts else []
+        )
         groups: list[Sequence[Case]] = [[*errors, *first], *later]
         for _, rows in measure_all(report, groups, args.slow):
             report.rows += rows
             report.headline = speedups(report.rows)
     show("The cheapest solver within one 8-bit level", [row for row in report.rows if "error" in row])
+    show("Images a second at equal error, in float32", [row for row in report.rows if "rms" in row])
     show("Evaluations of an image a second", sorted((row for row in report.rows if "preset" in row), key=_problem))
     show("Headline", [{"figure": name, "value": value} for name, value in report.headline.items()])
     return report.finish()

@@ -57,6 +57,7 @@ TARGETS = [
     Target("in256-transformer training, img/s", 2700, "in256_transformer_train_img_s_ours"),
     *_solving("in128"),
     *_solving("in32"),
+    Target("a one-step student at equal error, times flow_matching", 5, "student_1_nfe_equal_error_speedup"),
     Target("GroupNorm, time over a copy of its bytes", 1.15, "group_norm_time_over_copy", at_most=True),
     Target("GroupNorm, times torch.compile", 1.5, "group_norm_speedup_compiled"),
     Target("attention at 64 tokens, times the best SDPA", 1.5, "attention_64_speedup"),

@@ -1,9 +1,12 @@
-"""The fewest evaluations in which each side's solvers bring a trained model's samples within one 8-bit level."""
+"""Each side's cheapest way to samples within one 8-bit level, or as close as a student's, and its images a second."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +15,15 @@ from torch import Tensor
 
 import fmengine
 import jpegs
+from baselines import Setting
+from fmengine.flow import JumpField
 from fmengine.ode import Integrator, SolverFitter
 from fmengine.precision import full_float32
+from fmengine.store.models import Student, TrainedField
 from fmengine.training import train
+from fmengine.training.distill import student_config
 from harness import DEVICE, Row
+from solving import networks
 from solving.libraries import Field
 
 ONE_LEVEL = 2 / 255  # RMS, with pixels from −1 to 1
@@ -24,8 +32,9 @@ TORCHDIFFEQ_FIXED = ("midpoint", "heun2", "heun3", "rk4", "explicit_adams", "eul
 TORCHDIFFEQ_ADAPTIVE = ("bosh3", "dopri5")
 TOLERANCES = (0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 
-Attempt = Callable[[], tuple[Tensor, int]]  # the samples, and the evaluations that each cost
-Ladder = Iterator[Attempt]  # one solver at ever higher effort
+_COSINE = ", cosine grid"
+
+Solve = Callable[[Tensor], tuple[Tensor, int]]  # from noise to samples, and the evaluations that each cost
 
 
 def train_small_model(folder: Path, steps: int) -> Path:
@@ -45,79 +54,146 @@ def _patches(folder: Path, count: int = 8192, side: int = 16, from_side: int = 4
     return np.stack([images[which][top : top + side, left : left + side] for which, top, left in places])
 
 
-def compare_on(run: Path, samples: int) -> list[Row]:
-    field = fmengine.load(run, DEVICE)
-    noise = torch.randn(5 * samples, *field.config.sample_shape, generator=torch.Generator().manual_seed(0))
-    x0, x0_to_fit = (field.prior_std * noise.to(DEVICE)).split([samples, 4 * samples])
-    with full_float32():
-        return compare(field, x0, x0_to_fit)
+def distil(run: Path, folder: Path, steps: int) -> Path:
+    quiet = ["eval.held_out_images=0", f"train.log_every={steps}", "kernels=reference", "precision=fp32"]
+    train(student_config(run, folder / "student", [f"train.steps={steps}", *quiet]))
+    return folder / "student"
+
+
+class Found(NamedTuple):
+    """A way to sample, as plain data, with what it costs and its RMS error."""
+
+    solver: str
+    effort: Any
+    """Steps, a tolerance, or a fitted solver."""
+    nfe: int
+    error: float
+
+    def row(self, library: str) -> Row:
+        return {"library": library, "solver": self.solver, "nfe": self.nfe, "error": self.error}
+
+
+def search(run: Path, student: Path, samples: int) -> list[tuple[Found, Found]]:
+    """Ours and flow_matching's cheapest: within one level, and then at each of the student's errors."""
+    field, jumper = fmengine.load(run, DEVICE), fmengine.load(student, DEVICE)
+    if jumper.config.distill.teacher_checksum != field.checksum:
+        raise ValueError(f"{student} is not a student of {run}")
+    x0, x0_to_fit = _noise(field, 5 * samples).split([samples, 4 * samples])
+    with full_float32(), torch.no_grad():
+        contest = Contest(field, x0, x0_to_fit)
+        pairs = [(contest.ours(ONE_LEVEL), contest.theirs(ONE_LEVEL))]
+        for nfe in (count for count in (1, 2, 4) if count <= jumper.config.distill.most_nfe):
+            found = contest.judge(_ours, "student", nfe, jumper)
+            pairs.append((found, contest.theirs(found.error)))
+    return pairs
+
+
+def timed(run: Path, student: Path, pairs: Sequence[Sequence[Found]], samples: int, repeats: int) -> list[Row]:
+    """flow_matching runs on torchcfm's U-Net, and also on ours, which leaves only the evaluations that are saved."""
+    field, jumper = fmengine.load(run, DEVICE), fmengine.load(student, DEVICE)
+    torchcfm = networks.build("eager", Setting(field.config, "sample", "fp32"))  # only timed: its weights are random
+    x0, rows = _noise(field, samples), [pairs[0][0].row("ours"), pairs[0][1].row("torchdiffeq")]
+    for ours, theirs in pairs:
+        contenders = {
+            "ours": (ours.nfe, _ours(jumper if ours.solver == "student" else field, *ours[:2])),
+            "theirs": (theirs.nfe, _theirs(torchcfm, *theirs[:2])),
+            "theirs_on_our_unet": (theirs.nfe, _theirs(field, *theirs[:2])),
+        }
+        rates = dict.fromkeys(contenders, 0.0)
+        for _, (name, (nfe, solve)) in itertools.product(range(repeats), contenders.items()):
+            with full_float32(), torch.no_grad():
+                began = _clock()
+                _, calls = solve(x0)  # on random weights, an adaptive solver makes another number of them
+                rates[name] = max(rates[name], samples * calls / nfe / (_clock() - began))
+        row: Row = {"ours": ours.solver, "nfe": ours.nfe, "rms": ours.error}
+        row |= {"flow_matching": theirs.solver, "their_nfe": theirs.nfe, "their_rms": theirs.error}
+        row |= {"img_s": rates["ours"], "their_img_s": rates["theirs"], "speedup": rates["ours"] / rates["theirs"]}
+        rows.append(row | {"speedup_on_our_unet": rates["ours"] / rates["theirs_on_our_unet"]})
+    return rows
+
+
+def _noise(field: TrainedField, count: int) -> Tensor:
+    noise = torch.randn(count, *field.config.sample_shape, generator=torch.Generator().manual_seed(0))
+    return field.prior_std * noise.to(DEVICE)
+
+
+def _clock() -> float:
+    """One thread's work is timed by its CPU seconds, which other jobs do not add to."""
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.process_time() if DEVICE.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
 
 
 @torch.no_grad()
 def compare(field: Field, x0: Tensor, x0_to_fit: Tensor, error: float = ONE_LEVEL) -> list[Row]:
     """For each side, its cheapest solver that is within `error` of an accurate solution."""
-    start, end = getattr(field, "time_range", (0.0, 1.0))
-    ends = x0.new_tensor([start, end])
-    reference, _ = _torchdiffeq(field, x0, ends, "dopri5", atol=1e-5, rtol=1e-5)
-    sides = {"ours": _our_ladders(field, x0, x0_to_fit), "torchdiffeq": _their_ladders(field, x0, ends)}
-    return [{"library": side, **_cheapest(ladders, reference, error)} for side, ladders in sides.items()]
+    contest = Contest(field, x0, x0_to_fit)
+    return [contest.ours(error).row("ours"), contest.theirs(error).row("torchdiffeq")]
 
 
-def _cheapest(ladders: dict[str, Ladder], reference: Tensor, most_error: float) -> Row:
-    best: Row = {}
+class Contest:
+    """Each solver is a ladder of ever higher effort, climbed until it is close enough or dearer than the best."""
+
+    def __init__(self, field: Field, x0: Tensor, x0_to_fit: Tensor) -> None:
+        self._field, self._x0, self._x0_to_fit = field, x0, x0_to_fit
+        self._reference, _ = _theirs(field, "dopri5", 1e-5)(x0)
+        self._try_theirs = cache(partial(self.judge, _theirs))
+
+    def judge(self, build: Callable[..., Solve], solver: str, effort: Any, field: Field | None = None) -> Found:
+        x, nfe = build(field or self._field, solver, effort)(self._x0)
+        return Found(solver, effort, nfe, (x - self._reference).square().mean().sqrt().item())
+
+    def ours(self, error: float) -> Found:
+        steps, fitter = range(2, MOST_STEPS + 1), SolverFitter(self._field, self._x0_to_fit)
+        return _cheapest({"multistep": steps, "fitted": map(fitter.fit, steps)}, partial(self.judge, _ours), error)
+
+    def theirs(self, error: float) -> Found:
+        """flow_matching hands its solves to torchdiffeq. It takes any grid, so it gets our cosine one too."""
+        grids = {"": range(1, MOST_STEPS + 1), _COSINE: range(3, MOST_STEPS + 1)}  # up to two steps they are the same
+        fixed = {method + grid: steps for method in TORCHDIFFEQ_FIXED for grid, steps in grids.items()}
+        return _cheapest({**fixed, **dict.fromkeys(TORCHDIFFEQ_ADAPTIVE, TOLERANCES)}, self._try_theirs, error)
+
+
+def _cheapest(ladders: Mapping[str, Iterable[Any]], judge: Callable[[str, Any], Found], most_error: float) -> Found:
+    best = None
     for solver, ladder in ladders.items():
-        for attempt in ladder:
-            x, nfe = attempt()
-            if nfe >= best.get("nfe", math.inf):
+        for effort in ladder:
+            found = judge(solver, effort)
+            if best and found.nfe >= best.nfe:
                 break
-            if (error := (x - reference).square().mean().sqrt().item()) <= most_error:
-                best = {"solver": solver, "nfe": nfe, "error": error}
+            if found.error <= most_error:
+                best = found
                 break
     if not best:
         raise RuntimeError(f"none of {', '.join(ladders)} comes within {most_error:.2g}")
     return best
 
 
-def _our_ladders(field: Field, x0: Tensor, x0_to_fit: Tensor) -> dict[str, Ladder]:
-    fitter = cache(partial(SolverFitter, field, x0_to_fit))
-
-    def attempt(solver: str, nfe: int) -> tuple[Tensor, int]:
-        return Integrator(field, fitter().fit(nfe) if solver == "fitted" else solver, nfe=nfe)(x0).x, nfe
-
-    def ladder(solver: str) -> Ladder:
-        return (partial(attempt, solver, nfe) for nfe in range(2, MOST_STEPS + 1))
-
-    return {solver: ladder(solver) for solver in ("multistep", "fitted")}
+def _ours(field: Field, solver: str, effort: Any) -> Solve:
+    nfe = effort["nfe"] if solver == "fitted" else effort
+    if isinstance(field, Student):
+        field, solver = JumpField(field, field.jumps(DEVICE), nfe), "euler"
+    integrator = Integrator(field, effort if solver == "fitted" else solver, nfe=nfe)
+    return lambda x0: (integrator(x0).x, nfe)
 
 
-def _their_ladders(field: Field, x0: Tensor, ends: Tensor) -> dict[str, Ladder]:
-    """flow_matching hands its solves to torchdiffeq. It takes any grid, so it gets our cosine one too."""
+def _theirs(field: Field, solver: str, effort: float) -> Solve:
+    from flow_matching.solver import ODESolver
 
-    def on_grids(method: str, cosine: bool) -> Ladder:
-        for steps in range(2, MOST_STEPS + 1):
-            shares = torch.linspace(0, 1, steps + 1).to(ends)
-            times = torch.lerp(ends[0], ends[1], (1 - torch.cos(math.pi * shares)) / 2 if cosine else shares)
-            yield partial(_torchdiffeq, field, x0, times, method)
+    start, end = getattr(field, "time_range", (0.0, 1.0))
+    options = {"atol": effort, "rtol": effort} if solver in TORCHDIFFEQ_ADAPTIVE else {}
+    shares = torch.linspace(0, 1, 2 if options else int(effort) + 1)
+    times = start + (end - start) * ((1 - torch.cos(math.pi * shares)) / 2 if solver.endswith(_COSINE) else shares)
 
-    def at_tolerances(method: str) -> Ladder:
-        return (partial(_torchdiffeq, field, x0, ends, method, atol=each, rtol=each) for each in TOLERANCES)
+    def solve(x0: Tensor) -> tuple[Tensor, int]:
+        calls = 0
 
-    fixed = {
-        method + ", cosine grid" * cosine: on_grids(method, cosine)
-        for method in TORCHDIFFEQ_FIXED
-        for cosine in (False, True)
-    }
-    return fixed | {method: at_tolerances(method) for method in TORCHDIFFEQ_ADAPTIVE}
+        def velocity(x: Tensor, t: Tensor) -> Tensor:
+            nonlocal calls
+            calls += 1
+            return field(x, t.clamp(start, end).expand(len(x)))  # an adaptive step may pass the end
 
+        method = solver.removesuffix(_COSINE)
+        return ODESolver(velocity).sample(x0, step_size=None, method=method, time_grid=times, **options), calls
 
-def _torchdiffeq(field: Field, x0: Tensor, times: Tensor, method: str, **tolerances: float) -> tuple[Tensor, int]:
-    from torchdiffeq import odeint
-
-    calls = 0
-
-    def derivative(t: Tensor, x: Tensor) -> Tensor:
-        nonlocal calls
-        calls += 1
-        return field(x, t.clamp(times.min(), times.max()).expand(len(x)))  # an adaptive step may pass the end
-
-    return odeint(derivative, x0, times, method=method, **tolerances)[-1], calls
+    return solve

@@ -43,6 +43,7 @@ def test_rehearsal_runs_each_benchmark_and_claims_no_target(tmp_path):
     assert headline["tests_skipped"] > 0 and headline["tests_failed"] == 0
     trained = [f"tiny_train_img_s_{name}" for name in ("ours", "stock", "tuned", "stage1", "stage2", "stage3")]
     assert all(headline[name] > 0 for name in (*trained, "tiny_start_up_s", "tiny_sample_img_s_speedup"))
+    assert all(headline[f"{name}_equal_error_speedup"] > 0 for name in ("solver", "student_1_nfe", "student_4_nfe"))
     assert {target["verdict"] for target in report["targets"]} == {"not measured"}
     assert (tmp_path / "report.md").read_text(encoding="utf-8") in finished.stdout
 
