@@ -103,7 +103,7 @@ def draw(curves: dict[str, list[Point]], file: Path) -> None:
         for name, points in curves.items():
             known = [(getattr(one, cost), getattr(one, measure)) for one in points if getattr(one, measure)]
             axes.plot(*zip(*known, strict=True), "o-", label=name, markersize=4)
-        axes.set(xlabel=costs[cost], ylabel=measures[measure], xscale="log")
+        axes.set(xlabel=costs[cost], ylabel=measures[measure], xlim=(0, None))
         axes.grid(alpha=0.3)
     cells[0].legend()
     save(figure, file)
