@@ -15,7 +15,7 @@ _STUDENT_STEPS = 256
 
 
 def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"), overrides: Overrides = None) -> None:
-    """Train on digits, sample them and distil a one-step student, with no GPU or download."""
+    """Train on digits and sample them, with no GPU or download."""
     from fmengine.data.digits import write_digits
     from fmengine.store import RunFolder
 

@@ -20,6 +20,6 @@ def distill(
     overrides: options.Overrides = None,
     network: options.Network = None,
 ) -> None:
-    """Teach a model to sample in 1 to 4 evaluations. The same command again resumes."""
+    """Teach a model to sample in 1 to 4 evaluations."""
     fmengine.distill(**options.with_network(locals()))
     options.say(f"Sample the student with: fmengine sample {out} --nfe 1 --out samples.png")

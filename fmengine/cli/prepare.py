@@ -19,7 +19,7 @@ def prepare(
     ignore_profiles: IgnoreProfiles = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Decode, crop and resize images once, into arrays of pixels or of latents."""
+    """Decode and resize images once, into pixels or latents."""
     from fmengine import data
     from fmengine.config import data_settings
     from fmengine.progress import progress_bar

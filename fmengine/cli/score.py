@@ -13,7 +13,7 @@ def score(
     ignore_profiles: IgnoreProfiles = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure FID, IS, KID, precision and recall, or their like on DINOv2."""
+    """Measure FID, IS, KID, precision and recall."""
     scores = fmengine.score(samples, reference, features=features, ignore_profiles=ignore_profiles)
     if "fid" in scores:
         text = f"FID {scores['fid']:.2f}, IS {scores['inception_score']:.2f} ± {scores['inception_score_std']:.2f}"

@@ -2,9 +2,11 @@
 
 import ctypes
 import importlib.util
+import os
 import queue
 import re
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,10 @@ from fmengine.errors import FmengineError
 from fmengine.resize import centre_crop, fit
 
 _building = threading.Lock()  # the first build imports DALI and loads its codecs
+# A forked child, such as a DataLoader's worker, lacks a pipeline's threads, and would wait for ever if it freed one.
+_pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
+_kept_by_child: list[Any] = []
+os.register_at_fork(before=lambda: _kept_by_child.extend(_pipelines), after_in_parent=_kept_by_child.clear)
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # the others are stuffing and restarts within a scan
 _END = 0xD9
@@ -134,6 +140,7 @@ class JpegDecoder:
                 images = fn.resize(images, size=size, interp_type=types.INTERP_CUBIC, antialias=True)
             pipeline.set_outputs(images)
         pipeline.build()
+        _pipelines.add(pipeline)
         return pipeline
 
     def _copy_out(self, images: Any) -> Tensor:

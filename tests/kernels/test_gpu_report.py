@@ -217,6 +217,6 @@ def test_shapes_are_read_off_the_networks(benchmark_module):
     users = benchmark_module("microbench.shapes").all_shapes()
     cifar = {shape for shape, presets in users.items() if "cifar10" in presets}
     assert {shape[1:4] for shape in cifar if shape.op == "attention"} == {(16, 512, 64), (4, 512, 64)}
-    assert {("group_norm", 32, 768, 32), ("fp8_conv", 4, 1024, 512)} <= cifar
+    assert {("group_norm", 32, 768, 32), ("fp8_conv", 4, 1024, 512)} <= {shape[:4] for shape in cifar}
     assert {shape.tokens for shape, presets in users.items() if "in256-transformer" in presets} == {256, 288}
     assert all("in128" in users[shape] for shape in benchmark_module("kernel_microbench").COMPILED_SHAPES)

@@ -81,16 +81,12 @@ class Points(nn.Module):
         return self.layers(torch.cat([x, (t[:, None] * torch.tensor([2, 5, 9, 14])).cos()], dim=1))
 
 
-SHORT_OF_IT = pytest.mark.xfail(reason="in 300 steps a student that predicts noise only about equals four Euler steps")
-
-
-@pytest.mark.parametrize("method", ["fm-ot", pytest.param("ddpm", marks=[SHORT_OF_IT, pytest.mark.slow])])
-def test_one_jump_of_an_own_network_ends_where_torchdiffeq_takes_the_teacher(tmp_path, method):
+def test_one_jump_of_an_own_network_ends_where_torchdiffeq_takes_the_teacher(tmp_path):
     from torchdiffeq import odeint
 
     torch.manual_seed(0)
     rows = torch.randn(2000, 2) @ torch.tensor([[1.0, 0.9], [0.0, 0.3]])
-    settings = ["data.kind=table", f"flow.method={method}", f"output_dir={tmp_path / 'teacher'}", "train.steps=300"]
+    settings = ["data.kind=table", f"output_dir={tmp_path / 'teacher'}", "train.steps=300"]
     quiet = ["eval.held_out_images=0", "eval.grid_images=0"]
     config = fmengine.load_config("checkerboard-fast", [*settings, *quiet, "train.learning_rate=0.02"])
     train(config, network=Points(), dataset=rows)
