@@ -145,7 +145,7 @@ def sweep(
             scoring = None if score_against is None else Scoring.of_model(field, score_against, features)
             if is_scan and scoring:
                 scans[name] = scan.scan_guidance(field, request, weights, chosen, scoring, score_n, batch_size)
-                report = {"n": score_n, "seed": seed, "precision": field.precision, "guidance": weights}
+                report: dict[str, Any] = {"n": score_n, "seed": seed, "precision": field.precision, "guidance": weights}
                 report |= {"guide": guide and str(guide), "runs": scans}
                 if folder and ranks.is_first:
                     _write_report(report, folder)
@@ -163,7 +163,7 @@ def sweep(
                 drawn_with[name] = flows.get(flow)
             else:
                 flows.setdefault(flow, name)
-            report: dict[str, Any] = {"n": n, "seed": seed, "reference_nfe": reference_nfe}
+            report = {"n": n, "seed": seed, "reference_nfe": reference_nfe}
             report |= {"precision": field.precision, "guidance": weights[0], "guide": guide and str(guide)}
             report |= {"device": str(ranks.device), "target_mse": error}
             report["runs"] = {name: result.to_json(error) for name, result in results.items()}
