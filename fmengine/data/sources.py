@@ -1,5 +1,6 @@
 """From what a user gives to the right kind of data set."""
 
+import logging
 import lzma
 import os
 import pickle
@@ -7,7 +8,8 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +17,21 @@ import numpy as np
 from torch import Tensor
 
 from fmengine.config.schema import MOST_SIDE
-from fmengine.data.archives import PARQUET, TARS, ZipFiles, open_shards
+from fmengine.data.archives import ZipFiles, relative
 from fmengine.data.arrays import IMAGES, ArrayDataset, Shard, StoredArray, read_npy, read_npz
 from fmengine.data.cifar import find_batch_files, is_batch_file, read_archive, read_batch_files
 from fmengine.data.dataset import Dataset, Request
 from fmengine.data.decode import SUFFIXES
-from fmengine.data.folder import FolderFiles, Names, labelled, tree_on_disk, walk
+from fmengine.data.folder import FolderFiles, ImageFiles, Names, labelled, tree_on_disk, walk
 from fmengine.data.images import ImageDataset
-from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice
+from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice, parse_split
 from fmengine.data.manifest import MANIFEST, UNFINISHED, open_prepared, read_manifest
 from fmengine.data.map_style import MapStyleDataset, as_array
+from fmengine.data.parquet import PARQUET, ParquetFiles
+from fmengine.data.tars import TARS, TarFiles
 from fmengine.errors import FmengineError
+
+log = logging.getLogger(__name__)
 
 _KINDS = "a folder of images, a .npy, .npz, .zip or .tif file, or tar or parquet files"
 _MOST_PICTURES_BESIDE_SHARDS = 10
@@ -143,7 +149,7 @@ def _open_file(file: Path, request: Request) -> Dataset:
     if name.endswith(TARS) and (batches := read_archive(file, request.split)):
         return ArrayDataset(batches, request)
     if name.endswith((*TARS, PARQUET)):
-        return ImageDataset(open_shards(file, [file], request), request)
+        return ImageDataset(_open_shards(file, [file], request), request)
     if name.endswith(".zip"):
         return ImageDataset(ZipFiles(file, request), request)
     if name.endswith(tuple(SUFFIXES)):  # one picture, or a stack of pages
@@ -168,7 +174,7 @@ def _open_folder(folder: Path, request: Request) -> Dataset:
     # Shards often come with a picture or two for their README, and a few photographs with their backup.tar.
     shards = _shards(folder, request) if len(names) <= _MOST_PICTURES_BESIDE_SHARDS and not request.as_version_1 else []
     if shards and (not names or _FIRST_SHARD.search(shards[0].name)):
-        return ImageDataset(open_shards(folder, shards, request), request)
+        return ImageDataset(_open_shards(folder, shards, request), request)
     if names:
         if request.split.named:
             raise FmengineError(f"An image folder takes no :{request.split.named}. Give the split's own folder.")
@@ -183,3 +189,37 @@ def _shards(folder: Path, request: Request) -> list[Path]:
     tree = tree_on_disk(folder, {suffix[suffix.rfind(".") :] for suffix in (*TARS, PARQUET)})
     names = walk(tree, request, refuse_splits=False)
     return [folder / name for name in names if name.lower().endswith((*TARS, PARQUET))]
+
+
+def _open_shards(root: Path, files: Sequence[Path], request: Request) -> ImageFiles:
+    """One split of the tar or parquet files under `root`, which may itself be the only one."""
+    if len({file.name.lower().endswith(PARQUET) for file in files}) > 1:
+        raise FmengineError(f"{root} holds both tar and parquet files. Keep each kind in a folder of its own.")
+    if files[0].name.lower().endswith(PARQUET):
+        return ParquetFiles(root, _one_split(root, files, request.split))
+    if root.is_file() and not _split_of(root, root):
+        return TarFiles(root, files, request)  # its splits, if it has any, are folders in it
+    return TarFiles(root, _one_split(root, files, request.split), replace(request, split=SplitChoice()))
+
+
+def _split_of(file: Path, root: Path) -> str | None:
+    """The innermost word decides: train_val_data/val/0.tar is for validation."""
+    return next(filter(None, (parse_split(part)[0] for part in reversed(relative(file, root).split("/")))), None)
+
+
+def _one_split(root: Path, files: Sequence[Path], choice: SplitChoice) -> list[Path]:
+    """In the order of their numbers, padded or not."""
+    splits = {file: _split_of(file, root) for file in files}
+    chosen = choice.among({*splits.values()} - {None} or {None}, root)
+    if chosen and (others := [file for file in files if splits[file] is None]):
+        log.warning("Reading the %s split of %s, and not %s or its like.", chosen, root, others[0].name)
+    files = [file for file in files if splits[file] == chosen]
+    # Hugging Face's names are SPLIT-00000-of-00004, in a folder for each configuration.
+    series = {match[1]: file for file in files if (match := re.match(r"(.*)-\d{5}-of-\d{5}", str(file)))}
+    if len(series) > 1:
+        first, second, *_ = series.values()
+        raise FmengineError(
+            f"{first} and {second} belong to two splits or configurations, which must not be mixed. "
+            "Give a folder that holds only one."
+        )
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))

@@ -97,7 +97,7 @@ class Pixels(Space):
         Image.fromarray(stored.squeeze(2).numpy()).save(file, format="PNG")
 
 
-class Table(Space):
+class TableRows(Space):
     """x = (value − mean)/std, column by column."""
 
     name = "rows"
@@ -142,7 +142,7 @@ class Table(Space):
         return self._moments[device]
 
 
-class Fields(Table):
+class Fields(TableRows):
     """Float or deep images: the same, channel by channel."""
 
     name, file_suffix = "fields", ".tif"
@@ -178,7 +178,8 @@ class Latents(Pixels):
 
     def __init__(self, shape: tuple[int, ...], units: Units, encoder: Encoder) -> None:
         super().__init__(shape)
-        self.encoder, self.decoded_shape, self._scaled = encoder, encoder.picture_shape(*shape[1:]), Table(shape, units)
+        self.encoder, self.decoded_shape = encoder, encoder.picture_shape(*shape[1:])
+        self._scaled = TableRows(shape, units)
 
     @cached_property
     def vae(self) -> Vae:
@@ -206,7 +207,7 @@ class Latents(Pixels):
 def space_for(shape: tuple[int, ...], units: Units | None) -> Space:
     if units is None:
         return Pixels(shape)
-    return Table(shape, units) if len(shape) == 1 else Fields(shape, units)
+    return TableRows(shape, units) if len(shape) == 1 else Fields(shape, units)
 
 
 def space_of(config: Config) -> Space:

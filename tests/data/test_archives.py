@@ -11,7 +11,7 @@ import pytest
 from image_files import encoded, global_batches, picture, png_16, read_all, write
 from pyarrow import parquet
 
-from fmengine.data import archives, open_dataset, prepare
+from fmengine.data import open_dataset, prepare, tars
 from fmengine.errors import FmengineError
 
 CLASSES = ("cat", "dog", "fox")
@@ -183,11 +183,11 @@ def test_a_samples_mask_is_no_sample(tmp_path):
 
 
 def test_a_tar_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "_LEAST_IMAGES_FOR_AN_INDEX", 1)
+    monkeypatch.setattr(tars, "_LEAST_IMAGES_FOR_AN_INDEX", 1)
     shards = SOURCES["names in .json"](tmp_path, [*FILES.values()])
     first = open_dataset(shards, 8)
     with monkeypatch.context() as patch:
-        patch.delattr(archives.TarFiles, "_scan")
+        patch.delattr(tars.TarFiles, "_scan")
         second = open_dataset(shards, 8)
     assert (second.fingerprint, second.class_names) == (first.fingerprint, CLASSES)
     write_tar(shards / "shard-10.tar", {"x.jpg": JPEG, "x.json": b'{"label": 0, "class_name": "cat"}'})
