@@ -1,9 +1,12 @@
 """What all archives share, whose members are read as the folder that they would unpack to, and zip files."""
 
 import contextlib
-import errno
+import io
 import lzma
+import os
 import posixpath
+import struct
+import weakref
 import zipfile
 import zlib
 from collections import defaultdict
@@ -80,21 +83,27 @@ def as_folders(
 
 
 class ZipFiles(ImageFiles):
-    _KEPT = ("header_offset", "compress_size", "file_size", "compress_type", "flag_bits", "CRC")
+    """zipfile lists the members and unpacks them, but their bytes are fetched here, with no shared file position.
+
+    Early releases of Python 3.12 skip a header's extra field from wherever another thread has left the file.
+    """
+
+    _KEPT = ("header_offset", "compress_size", "file_size", "compress_type", "CRC")
+    _HEADER = struct.Struct("<26x2H")  # ends in the lengths of the name and the extra field, which follow it
 
     def __init__(self, file: Path, request: Request) -> None:
-        self._archive = archive = zipfile.ZipFile(file)
-        members = {name: info for info in archive.infolist() if not info.is_dir() and (name := self._name(info))}
-        if any(info.flag_bits & 1 for info in members.values()):
-            raise FmengineError(f"{file} is encrypted. Unpack it with its password, and give the folder.")
-        names, labels = as_folders(
-            file, list(members), lambda name: archive.read(members[name]) if name in members else None, request
-        )
+        with zipfile.ZipFile(file) as archive:
+            members = {name: info for info in archive.infolist() if not info.is_dir() and (name := self._name(info))}
+            if any(info.flag_bits & 1 for info in members.values()):
+                raise FmengineError(f"{file} is encrypted. Unpack it with its password, and give the folder.")
+            names, labels = as_folders(
+                file, list(members), lambda name: archive.read(members[name]) if name in members else None, request
+            )
         super().__init__(file, names, labels)
         # A ZipInfo takes half a kilobyte, so each is dropped here and made again when it is needed.
-        self._stored_names = Names(members[name].orig_filename for name in names)
         self._fields = np.stack([np.array([getattr(members[name], key) for name in names]) for key in self._KEPT], 1)
-        archive.filelist, archive.NameToInfo = [], {}
+        self._descriptor, self._size = os.open(file, os.O_RDONLY), file.stat().st_size
+        weakref.finalize(self, os.close, self._descriptor)
 
     @staticmethod
     def _name(info: zipfile.ZipInfo) -> str | None:
@@ -109,12 +118,30 @@ class ZipFiles(ImageFiles):
         return [str(self.root)]
 
     def read(self, entry: int) -> bytes:
-        info = zipfile.ZipInfo(self._stored_names[entry])
+        info = zipfile.ZipInfo(self.names[entry])
         for key, value in zip(self._KEPT, self._fields[entry].tolist(), strict=True):
             setattr(info, key, value)
+        header = self._fetch(info.header_offset, self._HEADER.size)
+        packed = self._fetch(info.header_offset + len(header) + sum(self._HEADER.unpack(header)), info.compress_size)
         try:
-            return self._archive.read(info)
+            return zipfile.ZipExtFile(io.BytesIO(packed), "r", info).read()  # which checks the CRC
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise disk_failure(self.root, error) from None
             raise Unreadable(f"it cannot be unpacked: {error}") from None
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset <= self._size - size:
+            raise Unreadable("it cannot be unpacked: its header is damaged")
+        return read_at(self._descriptor, offset, size, self.root)
+
+
+def read_at(descriptor: int, offset: int, size: int, archive: Path) -> bytes:
+    """Exactly `size` bytes, which the archive had when it was opened."""
+    data = b""
+    try:
+        while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+            data += more  # one call gives at most 2 GiB
+    except OSError as error:
+        raise disk_failure(archive, error) from None
+    if len(data) < size:
+        raise FmengineError(f"{archive} has been cut short since it was opened. Copy it again.")
+    return data

@@ -58,7 +58,7 @@ class ImageDataset(Dataset):
 
     def __init__(self, files: ImageFiles, request: Request) -> None:
         self._files, self._request = files, request
-        self._readers: dict[torch.device, Reader] = {}
+        self._decoders: dict[torch.device, dali.JpegDecoder | None] = {}
         self._dark: frozenset[int] = frozenset()
         self.threads = min(2 * len(os.sched_getaffinity(0)), 16)  # each spends part of its time waiting
         self._stacks: dict[int, list[Frame]] = {}
@@ -92,9 +92,20 @@ class ImageDataset(Dataset):
         self._files.release(self._locate(position)[0])
 
     def reader(self, device: torch.device) -> Reader:
-        if device not in self._readers:  # a DALI pipeline is costly to build
-            self._readers[device] = _ImageReader(self, device).read
-        return self._readers[device]
+        # A DALI pipeline is costly to build, so it is kept. Keeping the reader would make a cycle, and leave the
+        # pipeline's GPU memory and the source's copies to the garbage collector.
+        if device not in self._decoders:
+            self._decoders[device] = self._jpeg_decoder(device)
+        return _ImageReader(self, device, self._decoders[device]).read
+
+    def _jpeg_decoder(self, device: torch.device) -> dali.JpegDecoder | None:
+        if self.deep or self.sample_shape[0] not in (1, 3):
+            return None
+        if dali.is_installed():
+            return dali.JpegDecoder(self.sample_shape, device, self.threads)
+        if device.type == "cuda":
+            log.warning("DALI is not installed, so Pillow decodes the images on the CPU.")
+        return None
 
     def _content(self) -> Iterator[bytes]:
         if self.dtype != PIXELS:
@@ -275,14 +286,8 @@ def _in_words(dtype: np.dtype, channels: int) -> str:
 
 
 class _ImageReader:
-    def __init__(self, dataset: ImageDataset, device: torch.device) -> None:
-        self._dataset, self._device = dataset, device
-        is_for_dali = not dataset.deep and dataset.sample_shape[0] in (1, 3)
-        self._jpegs = None
-        if is_for_dali and dali.is_installed():
-            self._jpegs = dali.JpegDecoder(dataset.sample_shape, device, dataset.threads)
-        elif is_for_dali and device.type == "cuda":
-            log.warning("DALI is not installed, so Pillow decodes the images on the CPU.")
+    def __init__(self, dataset: ImageDataset, device: torch.device, jpegs: dali.JpegDecoder | None) -> None:
+        self._dataset, self._device, self._jpegs = dataset, device, jpegs
         self._refused_by_dali: set[int] = set()
         self._decoded_by_dali = 0
         self._dtype = torch.from_numpy(dataset.for_batch(np.zeros(1, dataset.dtype), [0])).dtype

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fmengine.data.archives import NAME_KEYS, NUMBER_KEYS, relative
-from fmengine.data.cache import identity
+from fmengine.data.cache import hold, identity
 from fmengine.data.dataset import spread
 from fmengine.data.folder import BYTES_HASHED_EACH, FILES_HASHED, ImageFiles, Names, keep_labelled
 from fmengine.data.labels import NO_LABELS, Labels, distinct, named, printable
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 PARQUET = ".parquet"
 
 _IMAGE_KEYS = ("image", "img", "images", "jpg", "jpeg", "png", "webp")
+_RETRIES = 3
 
 
 class _RowGroup(NamedTuple):
@@ -41,6 +42,7 @@ class ParquetFiles(ImageFiles):
     """Parquet gives up an image only together with the hundreds in its row group.
 
     So a group is copied into the cache when any rank first needs it: the bounds of its images, and then their bytes.
+    The copies go with their last reader.
     """
 
     has_file_names = False
@@ -50,8 +52,9 @@ class ParquetFiles(ImageFiles):
         self._groups: list[_RowGroup] = []
         self._locks = [threading.Lock() for _ in range(64)]
         self._copied: set[int] = set()
+        name = identity(*files)
         try:
-            cache = cache_folder("parquet")
+            hold(copies := cache_folder("parquet").absolute() / name, self)
         except OSError as error:
             raise _cannot_unpack(root, error) from None
         values: list[object] = []
@@ -66,10 +69,9 @@ class ParquetFiles(ImageFiles):
                     if label_column
                     else [None] * counts[-1]
                 )
-                folder = cache / identity(file)
                 for number in range(parquet.num_row_groups):
                     rows = parquet.metadata.row_group(number).num_rows
-                    self._groups.append(_RowGroup(file, number, rows, column, folder / str(number)))
+                    self._groups.append(_RowGroup(file, number, rows, column, copies / str(len(self._groups))))
             if class_names[file] != class_names[self._files[0]]:
                 raise FmengineError(f"{files[0]} and {file} name their classes differently. Keep the two sets apart.")
         if not values:
@@ -97,12 +99,17 @@ class ParquetFiles(ImageFiles):
         index = int(np.searchsorted(self._ends, self._rows[entry], side="right"))
         group = self._groups[index]
         row = int(self._rows[entry] - self._ends[index]) + group.rows
+        retries = _RETRIES
         try:
             while (data := self._read_copy(group, row)) is None:
                 with self._locks[index % len(self._locks)]:
-                    if self._read_copy(group, row) is None:
-                        self._copy(group)
-                        self._copied.add(index)
+                    try:
+                        if self._read_copy(group, row) is None:
+                            self._copy(group)
+                            self._copied.add(index)
+                    except FileNotFoundError:  # the cache was emptied under the draft
+                        if (retries := retries - 1) < 0:
+                            raise
         except OSError as error:
             raise _cannot_unpack(group.file, error) from None
         return data

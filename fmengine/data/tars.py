@@ -18,9 +18,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from fmengine.data.archives import NAME_KEYS, NUMBER_KEYS, as_folders, member_name, names_image, relative
+from fmengine.data.archives import NAME_KEYS, NUMBER_KEYS, as_folders, member_name, names_image, read_at, relative
 from fmengine.data.arrays import unpack
-from fmengine.data.cache import identity
+from fmengine.data.cache import identity, remove_idle
 from fmengine.data.dataset import Request
 from fmengine.data.decode import Unreadable
 from fmengine.data.folder import MARKERS, ImageFiles, Names, disk_failure, keep_labelled
@@ -34,6 +34,7 @@ TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 _CLASS_LISTS = ("classnames.txt", "classes.txt")
 _LEAST_IMAGES_FOR_AN_INDEX = 256
+_NOWHERE = (0, -1)  # the offset and size of a link whose target has not been seen
 
 
 class _Member(NamedTuple):
@@ -57,12 +58,18 @@ class TarFiles(ImageFiles):
         class_names: list[str | None] = []
         places = []
         for owner in range(len(shards)):
-            members = _one_image_a_key(self._index(owner), warn=owner == 0)
+            members = self._index(owner)
             places.append(np.array([(owner, m.offset, m.size) for m in members], np.int64).reshape(-1, 3))
             names += (member.name for member in members)
             numbers += (member.number for member in members)
             class_names += (member.class_name for member in members)
+        with contextlib.suppress(OSError):
+            remove_idle(cache_folder("tar"))
         self._places = np.concatenate(places)
+        if further := _further_images(names, self._places[:, 0].tolist()):
+            is_sample = [_field(name) not in further for name in names]
+            names, numbers = [*compress(names, is_sample)], [*compress(numbers, is_sample)]
+            class_names, self._places = [*compress(class_names, is_sample)], self._places[is_sample]
         entries = {name: entry for entry, name in enumerate(names)}
         is_image = np.array([names_image(name) for name in names], bool)
         has_labels = any(value is not None for value in (*numbers, *class_names))
@@ -95,34 +102,36 @@ class TarFiles(ImageFiles):
         owner, offset, size = self._places[entry].tolist()
         if size < 0:
             raise Unreadable("it is a link to a file that the archive lacks")
+        shard = self._shards[owner]
+        if self._unpacked is not None and owner in self._compressed:
+            return read_at(self._unpacked.fileno(), offset, size, shard)
         try:
-            if self._unpacked is not None and owner in self._compressed:
-                return os.pread(self._unpacked.fileno(), size, offset)
-            with open(self._shards[owner], "rb", buffering=0) as file:
-                data = os.pread(file.fileno(), size, offset)
+            with open(shard, "rb", buffering=0) as file:
+                return read_at(file.fileno(), offset, size, shard)
         except OSError as error:
-            raise disk_failure(self._shards[owner], error) from None
-        if len(data) < size:
-            raise FmengineError(f"{self._shards[owner]} has been cut short since it was opened. Copy it again.")
-        return data
+            raise disk_failure(shard, error) from None
 
     def _index(self, owner: int) -> list[_Member]:
         """A tar has no table of contents, so the one that is made by reading every header is kept in the cache."""
         shard = self._shards[owner]
+        name = identity(shard)
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return [_Member(*row) for row in json.loads((cache_folder("tar") / identity(shard)).read_bytes())]
+            with contextlib.suppress(OSError):  # it may be another user's
+                os.utime(cache_folder("tar") / name)
+            return [_Member(*row) for row in json.loads((cache_folder("tar") / name).read_bytes())]
         try:
             members = self._scan(owner)
         except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
             reason = str(error).partition("\n")[0].rstrip(":")
             raise FmengineError(f"Cannot read {shard}: {reason}. Download or save it again.") from None
         if len(members) >= _LEAST_IMAGES_FOR_AN_INDEX and owner not in self._compressed:
-            with contextlib.suppress(OSError), replacing(cache_folder("tar") / identity(shard)) as draft:
+            with contextlib.suppress(OSError), replacing(cache_folder("tar") / name) as draft:
                 draft.write_text(json.dumps(members))
         return members
 
     def _scan(self, owner: int) -> list[_Member]:
         places: dict[str, tuple[int, int]] = {}
+        links: dict[str, str] = {}
         labels: dict[str, tuple[int | None, str | None]] = {}
         with self._shards[owner].open("rb") as file, tarfile.open(fileobj=file) as archive:
             stream: Any = archive.fileobj
@@ -135,7 +144,8 @@ class TarFiles(ImageFiles):
                 is_wanted = names_image(name) or posixpath.basename(name) in MARKERS
                 if is_wanted and not member.isfile():
                     target = posixpath.join(posixpath.dirname(name) if member.issym() else "", member.linkname)
-                    places[name] = places.get(posixpath.normpath(target), (0, -1))
+                    links[name] = posixpath.normpath(target)
+                    places[name] = places.get(links[name], _NOWHERE)
                 elif is_wanted:
                     offset = member.offset_data if stream is file else self._unpack(archive, member)
                     places[name] = (offset, member.size)
@@ -150,6 +160,7 @@ class TarFiles(ImageFiles):
                 tarfile.BLOCKSIZE
             ):
                 raise tarfile.ReadError(f"it is cut short or damaged at byte {archive.offset:,}")
+        places |= {name: places.get(links[name], _NOWHERE) for name in links if places[name] == _NOWHERE}
         return [
             _Member(name, *place, *(labels.get(name.rpartition(".")[0]) or labels.get(_key(name)) or ()))
             for name, place in places.items()
@@ -172,17 +183,23 @@ def _key(name: str) -> str:
     return name if dot < 0 else name[:dot]
 
 
-def _one_image_a_key(members: list[_Member], warn: bool) -> list[_Member]:
-    """Where every sample has the same several images, as in x.jpg and x.mask.png, the first plain one is the sample."""
-    fields = Counter(member.name[len(_key(member.name)) :] for member in members if names_image(member.name))
-    if len(fields) < 2 or not min(fields.values()) == len({_key(member.name) for member in members}) > 1:
-        return members
-    if any(re.match(r"\.\d+\.", field) for field in fields):  # cat.0.jpg and dog.0.jpg are just files
-        return members
-    chosen = min(fields, key=lambda field: field.count("."))
-    if warn:
-        log.warning("Each sample has the images %s. Reading only %s.", " and ".join(fields), chosen)
-    return [member for member in members if member.name == _key(member.name) + chosen]
+def _field(name: str) -> str:
+    return name[len(_key(name)) :]
+
+
+def _further_images(names: list[str], owners: list[int]) -> list[str]:
+    """Where most samples have the same several images, as in x.jpg and x.mask.png: all fields but the plainest."""
+    fields = Counter(map(_field, filter(names_image, names)))
+    if len(fields) < 2 or any(re.match(r"\.\d+\.", field) for field in fields):  # cat.0.jpg and dog.0.jpg are files
+        return []
+    samples = len({(owner, _key(name)) for owner, name in zip(owners, names, strict=True) if names_image(name)})
+    if samples < 2 or fields.total() <= 1.5 * samples:
+        return []
+    usual = [field for field, count in fields.items() if 2 * count > samples]
+    chosen = min(fields, key=lambda field: (field.count("."), field not in usual))
+    if further := [field for field in usual if field != chosen]:
+        log.warning("The samples have several images each. Leaving out %s.", " and ".join(further))
+    return further
 
 
 def _parse_label(data: bytes, kind: str) -> tuple[int | None, str | None]:
@@ -214,6 +231,7 @@ def _shard_labels(root: Path, names: list[Any], numbers: list[Any], texts: list[
         if len(pairs) == len(present) == len({name for _, name in pairs if name}):
             return kept, named(places, [str(name) for _, name in sorted(pairs)])
     for file in (folder / name for folder in (root, root.parent) for name in _CLASS_LISTS):
-        if file.is_file() and len(lines := file.read_text("utf-8-sig", "surrogateescape").splitlines()) > present[-1]:
-            return kept, named(labels.numbers, distinct([line.strip() for line in lines if line.strip()]))
+        lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
+        if len(listed := [line.strip() for line in lines if line.strip()]) > present[-1]:
+            return kept, named(labels.numbers, distinct(listed))
     return kept, labels

@@ -1,9 +1,11 @@
+import gc
 import io
 import json
 import os
 import shutil
 import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from image_files import encoded, global_batches, picture, png_16, read_all, writ
 from pyarrow import parquet
 
 from fmengine.data import open_dataset, prepare, tars
+from fmengine.data import parquet as our_parquet
 from fmengine.errors import FmengineError
 
 CLASSES = ("cat", "dog", "fox")
@@ -176,22 +179,53 @@ def test_bare_missing_and_absent_labels_in_shards(tmp_path, caplog):
     assert (dataset.labels, dataset.name(10)) == (None, "s10.png")
 
 
-def test_a_samples_mask_is_no_sample(tmp_path):
-    members = {f"{key}.{field}": JPEG for key in "ab" for field in ("mask.png", "jpg")}
-    dataset = open_dataset(write_tar(tmp_path / "0.tar", members), 8)
-    assert [dataset.name(i) for i in range(len(dataset))] == ["a.jpg", "b.jpg"]
+@pytest.mark.parametrize(
+    ("shards", "samples"),
+    [
+        (["a.mask.png a.jpg b.mask.png b.jpg", "c.mask.png c.jpg"], "a.jpg b.jpg c.jpg"),
+        (["a.jpg a.png b.jpg b.png", "c.png c.jpg d.png d.jpg"], "a.jpg b.jpg c.jpg d.jpg"),
+        (["a.png a.mask.png b.jpg c.jpg c.mask.png d.jpg d.mask.png"], "a.png b.jpg c.jpg d.jpg"),
+        (["a.x.jpg a.y.jpg b.v.jpg b.w.jpg"], "a.x.jpg a.y.jpg b.v.jpg b.w.jpg"),
+        (["a.png b.jpg c.jpg"], "a.png b.jpg c.jpg"),
+    ],
+)
+def test_a_samples_mask_is_no_sample(tmp_path, shards, samples):
+    for number, names in enumerate(shards):
+        write_tar(tmp_path / f"{number}.tar", dict.fromkeys(names.split(), JPEG))
+    dataset = open_dataset(tmp_path, 8)
+    assert [dataset.name(i) for i in range(len(dataset))] == samples.split()
 
 
-def test_a_tar_is_scanned_once_until_it_changes(tmp_path, monkeypatch):
+def test_a_link_may_come_before_its_target(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        link = tarfile.TarInfo("cat/a.jpg")
+        link.type, link.linkname = tarfile.SYMTYPE, "../dog/b.jpg"
+        archive.addfile(link)
+        archive.add(write(tmp_path, {"b.jpg": JPEG}) / "b.jpg", "dog/b.jpg")
+    assert len(read_all(open_dataset(tmp_path / "a.tar", 8))) == 2
+
+
+def test_a_list_of_too_few_classes_names_none(tmp_path):
+    shards = write_shards(tmp_path / "a", [*FILES.values()], lambda i: {"cls": str(LABELS[i] + 1)})
+    dataset = open_dataset(write(shards, {"classes.txt": b"cat\ndog\nfox\n\n"}), 8)
+    assert (dataset.class_names, dataset.labels.max()) == ((), 3)
+
+
+def test_a_tar_is_scanned_once_until_it_changes_and_an_idle_index_goes(tmp_path, monkeypatch, cache):
     monkeypatch.setattr(tars, "_LEAST_IMAGES_FOR_AN_INDEX", 1)
     shards = SOURCES["names in .json"](tmp_path, [*FILES.values()])
     first = open_dataset(shards, 8)
+    write(cache / "tar", {"0" * 32: b"[]", "mine.tar": b""})
+    for file in (cache / "tar").iterdir():
+        os.utime(file, (0, 0))
     with monkeypatch.context() as patch:
         patch.delattr(tars.TarFiles, "_scan")
         second = open_dataset(shards, 8)
     assert (second.fingerprint, second.class_names) == (first.fingerprint, CLASSES)
     write_tar(shards / "shard-10.tar", {"x.jpg": JPEG, "x.json": b'{"label": 0, "class_name": "cat"}'})
     assert len(open_dataset(shards, 8)) == 11
+    kept = os.listdir(cache / "tar")
+    assert (len(kept), "0" * 32 in kept, "mine.tar" in kept) == (5, False, True)
 
 
 @pytest.mark.parametrize("kept", [0, 100, 1024, 1100, 2000])
@@ -209,6 +243,22 @@ def test_a_zip_member_with_a_wrong_checksum_is_a_bad_file(tmp_path):
     file.write_bytes(file.read_bytes().replace(JPEG, JPEG[:-30] + b"\0" + JPEG[-29:]))
     dataset = open_dataset(file, 8)
     assert (len(read_all(dataset)), "Bad CRC" in dataset.skipped[NAMES[0]]) == (11, True)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+def test_threads_share_a_zip_and_notice_when_it_is_cut(tmp_path, compression):
+    """Up to Python 3.12.8, zipfile skips a header's extra field from wherever another thread has left the file."""
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name, data in FILES.items():
+            member = zipfile.ZipInfo(name)
+            member.extra = b"UT\5\0\1\0\0\0\0"  # the time, as the zip program adds it
+            archive.writestr(member, data, compression)
+    dataset = open_dataset(tmp_path / "a.zip", 8)
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(dataset._files.read, [*range(12)] * 20)] == [*FILES.values()] * 20
+    os.truncate(tmp_path / "a.zip", os.path.getsize(tmp_path / "a.zip") * 2 // 3)
+    with pytest.raises(FmengineError, match="cut short since"):
+        read_all(dataset)
 
 
 @pytest.mark.parametrize(
@@ -235,9 +285,9 @@ def test_parquet_from_other_writers(tmp_path):
     assert open_dataset(f"{hub_folder(tmp_path / 'hub', [JPEG] * 12)}:test", 8).labels is None
 
 
-def test_parquets_copies_can_be_lost_at_any_time_and_prepare_leaves_none(tmp_path, cache):
+def test_parquets_copies_can_be_lost_at_any_time_and_prepare_leaves_none(tmp_path, cache, monkeypatch):
     def copies():
-        return [file for file in cache.rglob("*") if file.is_file()]
+        return [file for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock"]
 
     source = write_parquet(tmp_path / "a.parquet", FILES.values(), LABELS)
     prepare(source, tmp_path / "out", 8)
@@ -247,3 +297,28 @@ def test_parquets_copies_can_be_lost_at_any_time_and_prepare_leaves_none(tmp_pat
     first, second, third, _ = copies()
     first.unlink(), os.truncate(second, 0), os.truncate(third, 100)
     assert np.array_equal(read_all(dataset), images)
+
+    def read_group(group):
+        monkeypatch.setattr(our_parquet, "_read_group", original)
+        shutil.rmtree(cache)
+        return original(group)
+
+    original = our_parquet._read_group
+    monkeypatch.setattr(our_parquet, "_read_group", read_group)
+    first.unlink()
+    assert np.array_equal(read_all(dataset), images)
+
+
+def test_parquets_copies_go_with_their_last_reader(tmp_path, cache):
+    source = write_parquet(tmp_path / "a.parquet", FILES.values(), LABELS)
+    write(cache / "parquet", {"0" * 32 + "/0": b"a killed job's", "mine/0.parquet": b""})
+    gc.disable()  # a data set's decoders, which hold GPU memory, should not wait for the collector either
+    try:
+        first, second = open_dataset(source, 8), open_dataset(source, 8)
+        read_all(first)
+        del first
+        assert len([*cache.glob("parquet/*/*")]) == 1 + 4
+        del second
+        assert os.listdir(cache / "parquet") == ["mine"]
+    finally:
+        gc.enable()
