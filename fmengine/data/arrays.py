@@ -74,7 +74,7 @@ class ArrayDataset(Dataset):
                 raise FmengineError(f"{shard.file or source} holds no samples: its shape is {shard.samples.shape}.")
             if shard.samples.shape[1:] != first.samples.shape[1:]:
                 raise FmengineError(f"{first.file} and {shard.file} hold images of two sizes. Keep them apart.")
-        axes = first.axes or axis_order(first.samples.shape, request.axes, source)
+        axes = first.axes or axis_order(first.samples.shape, request, source)
         self._arrays = [_view_channels_last(shard.samples, axes) for shard in shards]
         self._stored_shape, dtype = self._arrays[0].shape[1:], first.samples.dtype.newbyteorder("=")
         self._ends = np.cumsum([array.shape[0] for array in self._arrays])
@@ -126,17 +126,33 @@ class ArrayDataset(Dataset):
         return values
 
 
-def axis_order(shape: tuple[int, ...], asked: str | None, source: object) -> str:
+def axis_order(shape: tuple[int, ...], request: Request, source: object) -> str:
     """What the axes after the first are: HWC, CHW, HW or D."""
     shape = (*shape, 1) if len(shape) == 1 else shape
     if len(shape) not in (2, 3, 4):
         raise FmengineError(
             f"{source} has shape {shape}. Save a table as [N, D], and images as [N, H, W, C] or [N, C, H, W]."
         )
-    if asked is not None:
-        if len(asked) != len(shape) - 1:
-            raise FmengineError(f"{source} has shape {shape}, which is not [N, {', '.join(asked)}]. Change data.axes.")
-        return asked
+    if "axes" in request.suggested:
+        with contextlib.suppress(FmengineError):
+            return _order_that_fits(shape, request) or _evident_order(shape, source)
+    if (asked := request.axes) is None:
+        return _evident_order(shape, source)
+    if len(asked) != len(shape) - 1:
+        raise FmengineError(f"{source} has shape {shape}, which is not [N, {', '.join(asked)}]. Change data.axes.")
+    return asked
+
+
+def _order_that_fits(shape: tuple[int, ...], request: Request) -> str | None:
+    """The one that gives the channels asked for, or else the sides."""
+    if len(shape) != 4:
+        return "HW" if shape[1:] == request.sides and request.channels in (None, 1) else None
+    first = (shape[1] == request.channels, shape[2:] == request.sides)
+    last = (shape[3] == request.channels, shape[1:3] == request.sides)
+    return None if first == last else "CHW" if first > last else "HWC"
+
+
+def _evident_order(shape: tuple[int, ...], source: object) -> str:
     if len(shape) == 2:
         return "D"
     if len(shape) == 3:
@@ -209,7 +225,7 @@ def _labels(shards: Sequence[Shard], request: Request) -> Labels:
     if request.as_version_1 and parts[0].dtype.kind in "SU":
         return ignored(shards[0].file)
     found = from_values(np.concatenate(parts), shards[0].file or "the data")
-    if found.numbers is None or not class_names:
+    if found.numbers is None or found.names or not class_names:
         return found
     if found.numbers.max() >= len(class_names):
         raise FmengineError(f"{shards[0].file} has more labels than class names. Save it with a name for each.")

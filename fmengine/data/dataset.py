@@ -12,6 +12,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor
 
 from fmengine.config import Encoder
-from fmengine.data.labels import NO_LABELS, Labels, SplitChoice, canonical
+from fmengine.data.labels import NO_LABELS, Labels, SplitChoice, by_number, canonical
 from fmengine.errors import FmengineError
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ PIXELS = np.dtype(np.uint8)
 MOST_UNREADABLE_SHARE = 0.01
 UNREADABLE_ALWAYS_ALLOWED = 10  # so that one bad file among fifty does not count as 2%
 
+_NAMES_CHECKED = 10_000
 _skipping = threading.Lock()
 
 
@@ -275,7 +277,19 @@ def _match_rows(dataset: Dataset, conditions: Dataset) -> np.ndarray:
             f"`prepare` left {min(first ^ second)!r} out of only one of the paired sets, so their rows do not match. "
             "Remove the unreadable pairs from both sources, and prepare them again."
         )
+    if names := _out_of_numeric_order(dataset) or _out_of_numeric_order(conditions):
+        cure = "If the rows are in the order of the files' numbers, pad those with zeros."
+        log.warning("Conditions are matched by row, and %r comes before %r. %s", *names, cure)
     return np.arange(len(dataset))
+
+
+def _out_of_numeric_order(dataset: Dataset) -> tuple[str, str] | None:
+    """Such as 10.png and 2.png. Rows made by sorted() or by counting are both common, so neither can be refused."""
+    count = min(len(dataset), _NAMES_CHECKED) if dataset.has_file_names else 0
+    for first, second in pairwise(str(dataset.name(position)) for position in range(count)):
+        if first < second and by_number(first) > by_number(second):
+            return first, second
+    return None
 
 
 def _match_names(dataset: Dataset, conditions: Dataset) -> np.ndarray:

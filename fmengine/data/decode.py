@@ -20,7 +20,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as PillowFile
 
 from fmengine.data.arrays import axis_order, channels_last
-from fmengine.data.dataset import PIXELS
+from fmengine.data.dataset import PIXELS, Request
 from fmengine.errors import FmengineError
 
 MOST_PIXELS = 80_000_000
@@ -256,7 +256,7 @@ def on_white(pixels: np.ndarray) -> np.ndarray:
 # TIFF pages
 
 
-def tiff_frames(file: IO[bytes], name: str, axes: str | None) -> list[Frame]:
+def tiff_frames(file: IO[bytes], name: str, request: Request) -> list[Frame]:
     """The samples of a TIFF that has several pages: one a page, unless its pages are channels. Else nothing."""
     import tifffile
 
@@ -281,7 +281,7 @@ def tiff_frames(file: IO[bytes], name: str, axes: str | None) -> list[Frame]:
             if math.prod(shape[:-2]) == len(pages) and ("C" in leading or leading == "QQ"):
                 # tifffile calls the axes of a plain 4-D array QQYX.
                 along = leading.find("C") if "C" in leading else 1
-                order = "CHW" if "C" in leading else axis_order(shape, axes, name)
+                order = "CHW" if "C" in leading else axis_order(shape, request, name)
                 groups = np.moveaxis(pages.reshape(*shape[:-2], 2), along, -2).reshape(-1, shape[along], 2)
                 return [Frame(group, order) for group in groups]
         return [Frame(page[None]) for page in pages]

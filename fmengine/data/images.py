@@ -127,7 +127,7 @@ class ImageDataset(Dataset):
         for entry in self._files.names.ending_in(TIFF_SUFFIXES):
             try:
                 with self._files.open(entry) as file:
-                    if frames := tiff_frames(file, self._files.names[entry], self._request.axes):
+                    if frames := tiff_frames(file, self._files.names[entry], self._request):
                         self._stacks[entry] = frames
             except Unreadable as reason:
                 self._broken[entry] = str(reason)

@@ -41,6 +41,11 @@ def printable(name: str) -> str:
     return canonical(name.encode(errors="replace").decode())
 
 
+def by_number(name: object) -> str:
+    """A key that sorts names by their numbers, padded or not."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(name))
+
+
 def named(numbers: np.ndarray, names: Sequence[str]) -> Labels:
     """Label i is `names[i]`. Renumbered only to join equal names, and to put whole numbers in numeric order."""
     names = [printable(name) for name in names]

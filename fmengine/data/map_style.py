@@ -37,9 +37,7 @@ class MapStyleDataset(Dataset):
             raise FmengineError(f"{self._title} holds no samples. Give a data set that has some.")
         x, label = self._item(0)
         is_picture = isinstance(x, Image.Image)
-        self._axes = (
-            "HWC" if is_picture else axis_order((1, *as_array(x).shape), request.axes, f"{self._title}, stacked,")
-        )
+        self._axes = "HWC" if is_picture else axis_order((1, *as_array(x).shape), request, f"{self._title}, stacked,")
         first = self._decode(x, 0).values
         dtype = first.dtype.newbyteorder("=")
         self._own_sides = first.shape[:-1]

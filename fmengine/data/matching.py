@@ -35,14 +35,28 @@ def open_as_configured(config: Config, source: Any, held_out: bool = False, sugg
     )
 
 
+def open_beside(
+    config: Config,
+    source: Any,
+    size: tuple[int, int] | None,
+    channels: int | None = None,
+    held_out: bool = False,
+    deep: bool | None = None,
+) -> Dataset:
+    """Conditions or further samples. Their axes need not be in the order of the training data's."""
+    axes = config.data.axes
+    return open_dataset(
+        source, size, channels, held_out, deep=deep, axes=axes, suggested={"axes"}, **reading_of(config)
+    )
+
+
 def open_in_space(config: Config, source: Any, space: Space, held_out: bool = True) -> Dataset:
     """`source` in the shape of the model's samples or of its conditions, or an error that says how it differs."""
     if holds_latents(source):
         return _open_latents(source, space, held_out)
     (channels, *sides), units = space.decoded_shape, space.units
     size = (sides[0], sides[1]) if sides else None
-    axes = config.data.axes if space.shape == config.sample_shape else None
-    dataset = open_dataset(source, size, channels, held_out, deep=units is not None, axes=axes, **reading_of(config))
+    dataset = open_beside(config, source, size, channels, held_out, deep=units is not None)
     # 8-bit pictures of a float field are in other units, and would be scored without complaint.
     if dataset.sample_shape != space.decoded_shape or (units and sides and dataset.dtype == np.uint8 != units.dtype):
         raise FmengineError(

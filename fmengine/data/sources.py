@@ -24,7 +24,7 @@ from fmengine.data.dataset import Dataset, Request
 from fmengine.data.decode import SUFFIXES
 from fmengine.data.folder import FolderFiles, ImageFiles, Names, labelled, tree_on_disk, walk
 from fmengine.data.images import ImageDataset
-from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice, parse_split
+from fmengine.data.labels import NO_LABELS, SPLITS, SplitChoice, by_number, parse_split
 from fmengine.data.manifest import MANIFEST, UNFINISHED, open_prepared, read_manifest
 from fmengine.data.map_style import MapStyleDataset, as_array
 from fmengine.data.parquet import PARQUET, ParquetFiles
@@ -60,7 +60,8 @@ def open_dataset(
     Those of the two that are named in `suggested` give way to what float or 16-bit data has. Of a source with several
     splits, `path:test` reads that one; the default is the training split, or another if `held_out`.
 
-    `axes` settles an array's order: HWC, CHW or HW. `deep` is False to insist on 8-bit pixels and True on floats.
+    `axes` settles an array's order: HWC, CHW or HW. If it is `suggested`, it counts only where the size, the channels
+    and the array's shape leave the order open. `deep` is False to insist on 8-bit pixels and True on floats.
     With `format_version=1`, classes and pixels are those that runs of that format were begun with.
     """
     is_path = isinstance(path, str | os.PathLike)
@@ -222,4 +223,4 @@ def _one_split(root: Path, files: Sequence[Path], choice: SplitChoice) -> list[P
             f"{first} and {second} belong to two splits or configurations, which must not be mixed. "
             "Give a folder that holds only one."
         )
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
+    return sorted(files, key=by_number)

@@ -201,3 +201,9 @@ def test_class_names_in_an_npz(tmp_path):
         dataset = open_dataset(tmp_path / "set.npz")
         assert [dataset.class_names[label] for label in dataset.labels] == names[LABELS].tolist()
         assert open_dataset(tmp_path / "set.npz", format_version=1).class_names == ()
+
+
+def test_labels_that_are_names_keep_them_beside_a_list_of_classes(tmp_path):
+    np.savez(tmp_path / "set.npz", images=IMAGES[:3], labels=["dog", "cat", "dog"], class_names=["dog", "cat"])
+    dataset = open_dataset(tmp_path / "set.npz")
+    assert [dataset.class_names[label] for label in dataset.labels] == ["dog", "cat", "dog"]
