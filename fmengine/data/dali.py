@@ -2,9 +2,11 @@
 
 import ctypes
 import importlib.util
+import io
 import os
 import queue
 import re
+import struct
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from fmengine.data.decode import orientation
+from fmengine.data.decode import MOST_PIXELS, ImageFile, orientation, profile_of
 from fmengine.errors import FmengineError
 from fmengine.resize import centre_crop, fit
 
@@ -27,34 +28,52 @@ os.register_at_fork(before=lambda: _kept_by_child.extend(_pipelines), after_in_p
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # the others are stuffing and restarts within a scan
 _END = 0xD9
-# Huffman-coded frames (baseline, extended, progressive); tables, scans and comments; applications.
-_USUAL_MARKERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)])
+_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive, all Huffman-coded
+_USUAL_MARKERS = frozenset([*_FRAMES, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)])  # tables, scans, remarks
+_METADATA = (0xE1, 0xE2, 0xEE)  # EXIF and XMP, a colour profile, and Adobe's colour transform
+_FRAME = struct.Struct(">2xBHHB9s")  # depth, height, width, and the components, each of which begins with its name
 
 
 class Jpeg(NamedTuple):
     data: bytes
     width: int
     height: int
+    channels: int
+    profile: bytes | None = None
 
 
-def plain_jpeg(data: bytes, header: Image.Image) -> Jpeg | None:
-    """The file and its size if all decoders agree on it: a whole, upright, 8-bit JPEG in grey or YCbCr."""
-    if header.format not in ("JPEG", "MPO") or header.mode not in ("L", "RGB") or orientation(header) != 1:
-        return None
-    components = bytes(component[0] for component in header.layer)  # type: ignore[attr-defined]
-    is_rgb = components == b"RGB" or header.info.get("adobe_transform", 1) != 1  # Adobe's 1 is YCbCr
-    return Jpeg(data, *header.size) if not is_rgb and _is_whole(data) else None
+def plain_jpeg(data: bytes) -> Jpeg | None:
+    """The file if all decoders agree on it: a whole, upright, 8-bit JPEG in grey or YCbCr.
 
-
-def _is_whole(data: bytes) -> bool:
-    """Some decoders paint a missing or garbled part grey where others fail.
-
-    Pillow stops reading at the first scan, and no library tells what follows short of decoding it.
+    Pillow reads a header slowly and with the GIL held, so it is asked only about metadata, which most files lack.
     """
-    position = 2
+    segments = _segments(data)
+    frames = [data[start : start + _FRAME.size] for marker, start in segments if marker in _FRAMES]
+    if len(frames) != 1 or len(frames[0]) < _FRAME.size:
+        return None
+    bits, height, width, channels, components = _FRAME.unpack(frames[0])
+    if bits != 8 or channels not in (1, 3) or components[::3] == b"RGB" or not 0 < width * height <= MOST_PIXELS:
+        return None
+    if not any(marker in _METADATA for marker, _ in segments):
+        return Jpeg(data, width, height, channels)
+    header = ImageFile(io.BytesIO(data)).image
+    is_plain = orientation(header) == 1 and header.info.get("adobe_transform", 1) == 1  # Adobe's 1 is YCbCr
+    return Jpeg(data, width, height, channels, profile_of(header)) if is_plain else None
+
+
+def _segments(data: bytes) -> list[tuple[int, int]]:
+    """Each one's marker and where it begins, or nothing unless this is a whole JPEG of the usual kind.
+
+    Some decoders paint a missing or garbled part grey where others fail. Pillow stops reading at the first scan, and
+    no library tells what follows short of decoding it.
+    """
+    if not data.startswith(b"\xff\xd8\xff"):
+        return []
+    segments, position = [], 2
     while (marker := _MARKER.search(data, position)) and marker[0][1] in _USUAL_MARKERS:
-        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2], "big")
-    return marker is not None and marker[0][1] == _END
+        segments.append((marker[0][1], start := marker.end()))
+        position = start + int.from_bytes(data[start : start + 2], "big")
+    return segments if marker and marker[0][1] == _END else []
 
 
 def is_installed() -> bool:

@@ -110,10 +110,6 @@ class ImageFile:
             return Header(sides, 1 if _is_grey(image) else 3, dtype)
 
     @property
-    def is_tiff(self) -> bool:
-        return bool(self._pages)
-
-    @property
     def dtype(self) -> np.dtype | None:
         """As in `Header`, at less cost."""
         if self._pages:

@@ -24,7 +24,6 @@ from fmengine.data.decode import (
     Header,
     ImageFile,
     Unreadable,
-    profile_of,
     tiff_frames,
     to_srgb,
 )
@@ -234,13 +233,11 @@ class ImageDataset(Dataset):
                 with self._files.open(entry, often=True) as stack:
                     return self._finish(ImageFile(stack, frame), position)
             data = self._files.read(entry)
-            file = ImageFile(io.BytesIO(data), None, self._request.as_version_1)
-            if dali_may and not file.is_tiff and (jpeg := dali.plain_jpeg(data, file.image)):
-                colours = len(file.image.mode)
-                convert = to_srgb(profile_of(file.image), colours) if self._request.convert_profiles else None
-                if convert is None or colours <= self.sample_shape[0]:  # else DALI would drop the colour too soon
+            if dali_may and (jpeg := dali.plain_jpeg(data)):
+                convert = to_srgb(jpeg.profile, jpeg.channels) if self._request.convert_profiles else None
+                if convert is None or jpeg.channels <= self.sample_shape[0]:  # else DALI would drop the colour too soon
                     return _ForDali(jpeg, convert)
-            return self._finish(file, position)
+            return self._finish(ImageFile(io.BytesIO(data), None, self._request.as_version_1), position)
         except Unreadable as reason:
             self._skip(position, reason)
             return None

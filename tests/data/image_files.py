@@ -12,8 +12,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from fmengine.data import dali, read_batches, training_batches
-from fmengine.data.decode import ImageFile, Unreadable
+from fmengine.data import read_batches, training_batches
 
 needs_dali = pytest.mark.skipif(
     not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")), reason="needs DALI"
@@ -78,15 +77,6 @@ def global_batches(dataset, steps, batch_size, world_size=1, micro_batch=None, *
     labels = None if parts[0].labels is None else torch.cat([part.labels for part in parts]).tolist()
     skipped = [(part.step, name) for part in parts for name in part.skipped]
     return torch.cat([part.x for part in parts]).cpu().numpy(), labels, skipped
-
-
-def plain_jpeg(data):
-    """What DALI would be given for this file, if anything."""
-    try:
-        file = ImageFile(io.BytesIO(data))
-    except Unreadable:
-        return None
-    return None if file.is_tiff else dali.plain_jpeg(data, file.image)
 
 
 def png_16(values):

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 import pytest
-from image_files import encoded, error, global_batches, needs_dali, photographs, picture, plain_jpeg, read_all, write
+from image_files import encoded, error, global_batches, needs_dali, photographs, picture, read_all, write
 from PIL import Image, ImageFile
 
 from fmengine.data import dali, folder, open_dataset, read_batches
@@ -55,7 +55,7 @@ def test_a_substitute_brings_its_own_label(tmp_path):
 @pytest.mark.parametrize("installed", [pytest.param(True, marks=needs_dali), False])
 def test_reading_in_order_names_bad_files_once_and_leaves_them_out(tmp_path, caplog, monkeypatch, installed):
     monkeypatch.setattr(dali, "is_installed", lambda: installed)
-    assert plain_jpeg(BAD["class1/0017.jpg"])
+    assert dali.plain_jpeg(BAD["class1/0017.jpg"])
     clean = read_all(open_dataset(photographs(tmp_path, 24), 8))
     write(tmp_path, BAD | {"class1/phone.HEIC": b"x", "class1/depth.tif": encoded(Image.new("F", (4, 4)), "TIFF")})
     (tmp_path / "class1/link.jpg").symlink_to(tmp_path / "absent")

@@ -11,13 +11,13 @@ from image_files import (
     photographs,
     picture,
     pillow_fit,
-    plain_jpeg,
     read_all,
     write,
 )
 from PIL import Image, ImageOps
 
 from fmengine.data import dali, open_dataset, training_batches
+from fmengine.data.dali import plain_jpeg
 
 PICTURE = picture()
 GREY = PICTURE.convert("L")
@@ -90,7 +90,7 @@ def test_only_plain_jpegs_go_to_dali():
         *(f"{n}.jpg" for n in ("plain", "progressive", "trailer", "bad exif", "grey", "dot")),
     }
     data = encoded(PICTURE, progressive=True)
-    assert plain_jpeg(data)[1:] == PICTURE.size
+    assert plain_jpeg(data)[1:] == (*PICTURE.size, 3, None)
     assert not any(plain_jpeg(data[:length]) for length in range(len(data)))
 
 
