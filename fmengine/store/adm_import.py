@@ -4,7 +4,6 @@ A state dict shows a network's shape, but not how its attention is split into he
 are known for the examples' own architectures, at any width, and are asked for otherwise.
 """
 
-import argparse
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,7 +93,7 @@ def read_adm(file: Path, given: dict[str, Any], attention_order: str | None) -> 
     ]
     if "label_emb.weight" in state:
         rows, arguments = len(state["label_emb.weight"]), checkpoint.get("args")
-        has_none = isinstance(arguments, argparse.Namespace) or example.name.startswith("flow_matching")
+        has_none = hasattr(arguments, "class_drop_prob") or example.name.startswith("flow_matching")
         dropout = getattr(arguments, "class_drop_prob", 0.2) if has_none else 0.0
         settings |= {"model.num_classes": rows - has_none, "train.label_dropout": min(dropout, 0.999)}
         notes.append(
@@ -112,9 +111,11 @@ def read_adm(file: Path, given: dict[str, Any], attention_order: str | None) -> 
 
 def _state_dict(checkpoint: dict[str, Any], file: Path) -> tuple[dict[str, Tensor], str]:
     """The weights that the example itself would sample with, and what to call them."""
-    part = next((name for name in ("ema_model", "model", "net_model", "state_dict") if name in checkpoint), None)
-    held = checkpoint[part] if part and isinstance(checkpoint[part], dict) else checkpoint
-    state = {str(name).removeprefix("module."): value for name, value in held.items() if isinstance(value, Tensor)}
+    parts = {name: _tensors(part) for name, part in checkpoint.items() if isinstance(part, dict)}
+    averages = [name for name in parts if re.search(r"(?<![a-z])ema(?![a-z])", name.lower())]
+    readable = [name for name in averages if "input_blocks.0.0.weight" in parts[name]]
+    part = next((name for name in (*readable, "model", "net_model", "state_dict", *averages) if name in parts), None)
+    state = parts[part] if part else _tensors(checkpoint)
     if any("pixel_embedding" in name for name in state):
         refuse("it is a discrete flow, which moves between tokens and has no velocity")
     averaged = "shadow_params.0" in state
@@ -129,7 +130,15 @@ def _state_dict(checkpoint: dict[str, Any], file: Path) -> tuple[dict[str, Tenso
         raise FmengineError(f"{file} holds diffusers' weights. Give the folder that has its config and scheduler.")
     if "input_blocks.0.0.weight" not in state:
         refuse(f"{file} holds no U-Net of torchcfm's or flow_matching's (to run another, see fmengine.solve)")
-    return state, "the EMA weights" if averaged or part == "ema_model" else "the weights"
+    if averaged or part in averages:
+        return state, "the EMA weights"
+    return state, f"the live weights (not {averages[0]!r}, which is no state dict)" if averages else "the weights"
+
+
+def _tensors(held: dict[Any, Any]) -> dict[str, Tensor]:
+    """Without the prefixes of DataParallel and torch.compile."""
+    unwrapped = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value for name, value in held.items()}
+    return {name: value for name, value in unwrapped.items() if isinstance(value, Tensor)}
 
 
 def _shape(state: dict[str, Tensor]) -> tuple[_Shape, list[int], tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,12 @@ _EXPRESSIBLE: dict[str, tuple[Any, ...]] = {
     "resnet_time_scale_shift": ("default", "scale_shift"),
     "time_embedding_type": ("positional",),
 }
+# Known by name, since others change the schedule behind the same keys, as CogVideoX's do.
+_ON_BETAS = re.compile(
+    r"(Flax)?(DD[PI]M(Parallel|Inverse)?|PNDM|RePaint|SASolver|(DEIS|UniPC)Multistep"
+    r"|DPMSolver(Multistep(Inverse)?|Singlestep|SDE)|((Euler|KDPM2)(Ancestral)?|Heun|LMS)Discrete)Scheduler"
+)
+_ON_STRAIGHT_PATH = ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
 _PREDICTIONS = {"epsilon": "noise", "v_prediction": "v", "sample": "data"}
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
@@ -72,8 +79,7 @@ def read_diffusers(folder: Path, given: dict[str, Any]) -> Foreign:
     for key, values in _EXPRESSIBLE.items():
         if unet.get(key, values[0]) not in values:
             refuse(f"its {key} is {unet[key]!r}, and only {' or '.join(map(repr, values))} can be expressed")
-    if {"vae", "vqvae"} & _read_json(root / "model_index.json", needed=False).keys():
-        refuse("its pipeline decodes latents with an autoencoder, which an import would lose")
+    left_out = _other_parts(_read_json(root / "model_index.json", needed=False))
     files = [root / "scheduler" / "scheduler_config.json", root / "scheduler_config.json"]
     if not any(map(Path.is_file, files)):
         raise FmengineError(
@@ -87,6 +93,7 @@ def read_diffusers(folder: Path, given: dict[str, Any]) -> Foreign:
         settings = _network(unet, given) | flow
     except (KeyError, TypeError, IndexError, ZeroDivisionError) as error:
         raise FmengineError(f"The settings in {folder} are not as diffusers writes them ({error!r}).") from None
+    notes += [f"The pipeline's {name} is left out." for name in left_out]
 
     channels, is_flow = unet["in_channels"], "flow.betas" not in flow
     if own.get("model.low_resolution_size"):
@@ -125,13 +132,22 @@ def _read_json(file: Path, needed: bool = True) -> dict[str, Any]:
     return values
 
 
+def _other_parts(index: dict[str, Any]) -> list[str]:
+    """A pipeline lists each part as [library, class], and one that it does without as [null, null]."""
+    parts = {name: str(part[-1]) for name, part in index.items() if isinstance(part, list) and any(part)}
+    for name, kind in parts.items():
+        if "vae" in name or re.search("Autoencoder|VQModel|VAE", kind):
+            refuse(f"its pipeline decodes latents with its {name}, which an import would lose")
+    return [name for name in parts if name not in ("unet", "scheduler")]
+
+
 def _network(unet: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     widths, attends, resamplings = unet["block_out_channels"], [], set()
     for way, plain in (("down", "DownBlock2D"), ("up", "UpBlock2D")):
         types = unet[f"{way}_block_types"]
         known = {
             plain: "conv",
-            f"Attn{plain}": unet[f"{way}sample_type"],
+            f"Attn{plain}": unet[f"{way}sample_type"] or "conv",
             f"Resnet{way.title()}sampleBlock2D": "resnet",
         }
         if unknown := set(types) - known.keys():
@@ -167,11 +183,14 @@ def _network(unet: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 def _flow(scheduler: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     name, steps = scheduler.get("_class_name", "scheduler"), scheduler.get("num_train_timesteps")
     prediction = scheduler.get("prediction_type", "epsilon" if scheduler.get("predict_epsilon", True) else "sample")
-    if name in ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler") or prediction == "flow_prediction":
+    if name not in _ON_STRAIGHT_PATH:
+        if not _ON_BETAS.fullmatch(name):
+            refuse(f"its {name} is not known to follow a DDPM's noise schedule or flow matching's straight path")
+        if bool(scheduler.get("use_flow_sigmas")) != (prediction == "flow_prediction"):
+            refuse(f"its prediction_type is {prediction}, and only flow_prediction goes with use_flow_sigmas")
+    if name in _ON_STRAIGHT_PATH or prediction == "flow_prediction":
         settings = {"flow.method": "fm-ot", "flow.sigma_min": 0.0, "model.time_scale": steps or 1000}
         return settings, [f"Read a UNet2DModel that predicts the velocity of the straight path, with its {name}."]
-    if "beta_schedule" not in scheduler or name.startswith(("LCM", "TCD")):
-        refuse(f"its {name} follows neither a DDPM's noise schedule nor flow matching's straight path")
     if prediction not in _PREDICTIONS or scheduler.get("timestep_type", "discrete") != "discrete":
         refuse(f"its network must be told the step and predict {' or '.join(_PREDICTIONS)}")
     betas = _betas(scheduler)
@@ -216,6 +235,8 @@ def _convert(state: dict[str, Tensor], config: Config, sines_first: bool, backwa
     # Our one matmul for q, k and v, and our one for all modulation, are theirs in order.
     parts: dict[str, dict[tuple[int, int], Tensor]] = {}
     for name, value in state.items():
+        if not isinstance(value, Tensor):
+            refuse(f"its weights' file holds {name!r}, which is no tensor")
         layer, _, kind = name.rpartition(".")
         block = next((each for each in blocks if layer.startswith(f"{each}.")), "")
         leaf = layer.removeprefix(f"{block}.")

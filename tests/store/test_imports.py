@@ -136,6 +136,14 @@ def test_flow_matching_runs_the_schedulers_way(tmp_path, settings, inverted):
     assert_matches(ours, x)
 
 
+def test_a_pipelines_other_parts_are_named_and_absent_ones_pass(tmp_path):
+    """As in audio diffusion on spectrograms."""
+    saved(tmp_path, downsample_type=None, upsample_type=None)
+    parts = {"unet": ["diffusers", "UNet2DModel"], "vqvae": [None, None], "mel": ["audio_diffusion", "Mel"]}
+    (tmp_path / "source" / "model_index.json").write_text(json.dumps(parts))
+    assert "pipeline's mel is left out" in " ".join(fmengine.import_model(tmp_path / "source", tmp_path / "out").notes)
+
+
 def test_the_first_diffusers_layout_is_read(tmp_path):
     """One folder, a pickle, and other names for attention."""
     unet, home = saved(tmp_path), tmp_path / "source" / "unet"
@@ -163,7 +171,12 @@ def test_the_first_diffusers_layout_is_read(tmp_path):
         ("unet/config.json", {"sample_size": None}, "--size"),
         ("unet/config.json", {"layers_per_block": 2}, "do not fit"),
         ("unet/config.json", {"block_out_channels": None}, "not as diffusers"),
-        ("model_index.json", {"vqvae": []}, "latents"),
+        ("model_index.json", {"vqvae": ["diffusers", "VQModel"]}, "latents"),
+        ("model_index.json", {"movq": ["diffusers", "VQModel"]}, "latents"),
+        ("scheduler/scheduler_config.json", {"_class_name": "CogVideoXDDIMScheduler"}, "CogVideoX"),
+        ("scheduler/scheduler_config.json", {"_class_name": "OurScheduler"}, "OurScheduler"),
+        ("scheduler/scheduler_config.json", {"use_flow_sigmas": True}, "use_flow_sigmas"),
+        ("scheduler/scheduler_config.json", {"prediction_type": "flow_prediction"}, "use_flow_sigmas"),
         ("scheduler/scheduler_config.json", {"beta_schedule": "laplace"}, "trained_betas"),
         ("scheduler/scheduler_config.json", None, "save_pretrained"),
     ],
@@ -234,6 +247,25 @@ def test_another_adm_network_is_asked_for_what_its_file_lacks(tmp_path):
     field = imported(tmp_path, "data.image_size=8", "model.heads=2", source="net.safetensors", attention_order="legacy")
     x, t, labels = torch.randn(2, 1, 8, 8), torch.rand(2), torch.tensor([2, 0])
     assert_matches(field(x, t, labels), network(t, x, labels))
+
+
+@pytest.mark.parametrize("key", ["ema", "model_ema", "ema_state_dict"])
+def test_another_scripts_checkpoint_gives_its_average_and_all_its_classes(tmp_path, key):
+    network = UNetModel(8, 1, 32, 1, 1, [], channel_mult=(1,), num_classes=3)
+    live = {name: value.clone() for name, value in network.state_dict().items()}
+    average = {f"_orig_mod.{name}": value for name, value in trained(network).state_dict().items()}  # if compiled
+    torch.save({"model": live, key: average, "args": argparse.Namespace(lr=1e-4)}, tmp_path / "source")
+    field = imported(tmp_path, "data.image_size=8", "model.heads=1")
+    x, t, labels = torch.randn(2, 1, 8, 8), torch.rand(2), torch.tensor([2, 0])
+    assert_matches(field(x, t, labels), network(t, x, labels))
+    assert field.config.model.num_classes == 3
+
+
+def test_an_average_that_cannot_be_read_is_named(tmp_path):
+    network = UNetModel(8, 1, 32, 1, 1, [], channel_mult=(1,))
+    torch.save({"model": network.state_dict(), "ema": {"shadow": [*network.parameters()]}}, tmp_path / "source")
+    notes = fmengine.import_model(tmp_path / "source", tmp_path / "out", ["data.image_size=8", "model.heads=1"]).notes
+    assert "not 'ema'" in notes[0]
 
 
 def test_no_code_runs_and_other_files_are_named(tmp_path):
