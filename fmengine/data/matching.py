@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,17 @@ log = logging.getLogger(__name__)
 
 
 def open_as_configured(config: Config, source: Any, held_out: bool = False, suggested: Collection[str] = ()) -> Dataset:
-    """Before a run has measured its data. The `suggested` keys of `data` give way to the data's own shape."""
+    """Before a run has measured its data. The `suggested` keys of `data` give way to the data's own shape.
+
+    8-bit values that are neither grey nor RGB are fields.
+    """
     data = config.data
-    return open_dataset(
-        source,
-        data.image_size,
-        data.channels,
-        held_out,
-        deep=None if "kind" in suggested else data.kind != "images",
-        suggested={*suggested} & {"image_size", "channels"},
-        axes=data.axes,
-        **reading_of(config),
-    )
+    options = reading_of(config) | {"axes": data.axes, "suggested": {*suggested} & {"image_size", "channels"}}
+    opening = partial(open_dataset, source, data.image_size, data.channels, held_out, **options)
+    if "kind" not in suggested:
+        return opening(deep=data.kind != "images")
+    dataset = opening()
+    return dataset if dataset.deep or dataset.sample_shape[0] in (1, 3) else opening(deep=True)
 
 
 def open_beside(
