@@ -27,8 +27,8 @@ def open_as_configured(config: Config, source: Any, held_out: bool = False, sugg
     8-bit values that are neither grey nor RGB are fields.
     """
     data = config.data
-    options = reading_of(config) | {"axes": data.axes, "suggested": {*suggested} & {"image_size", "channels"}}
-    opening = partial(open_dataset, source, data.image_size, data.channels, held_out, **options)
+    options: dict[str, Any] = {"axes": data.axes, "suggested": {*suggested} & {"image_size", "channels"}}
+    opening = partial(open_dataset, source, data.image_size, data.channels, held_out, **options, **reading_of(config))
     if "kind" not in suggested:
         return opening(deep=data.kind != "images")
     dataset = opening()
