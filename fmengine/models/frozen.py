@@ -1,7 +1,9 @@
 """What is computed from frozen weights alone is kept, and made again when they change.
 
 A tensor's version counter misses writes through `.data`. So a weight's memory is marked copy-on-write, with no second
-owner: reading it leaves the mark, and any write clears it at no cost. Results are kept on that memory, and go with it.
+owner: reading it leaves the mark, and a write clears it at no cost. Results are kept on that memory, and go with it.
+CUDA's multi-tensor kernels write without clearing it. The foreach ops among them do raise the version, and the fused
+optimisers, which do neither, write only a weight that has been seen in training.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -58,12 +60,15 @@ def held(network: nn.Module) -> Iterator[None]:
 
 def is_frozen(weight: Tensor) -> bool:
     """And in plain use: a tracer or a transform must see the work, and ZeRO 3, which sets ds_id, swaps the memory."""
-    if torch.compiler.is_compiling() or type(weight) is not nn.Parameter or weight.requires_grad:
+    if torch.compiler.is_compiling() or type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return False
+    if weight.requires_grad:
+        _memory(weight).contents = None  # an optimiser may write it before it is next frozen
         return False
     if transformed() or torch.jit.is_tracing() or torch._C._is_any_autocast_enabled():
         return False
     # Memory that NumPy, a file or another process shares can change unseen. PyTorch calls the first two unresizable.
-    if weight.layout != torch.strided or hasattr(weight, "ds_id") or (weight.is_cpu and weight.is_shared()):
+    if hasattr(weight, "ds_id") or (weight.is_cpu and weight.is_shared()):
         return False
     return weight.untyped_storage().resizable()
 
@@ -82,7 +87,8 @@ def _stamp(weight: Tensor) -> Any:
         memory.contents = object()
         with suppress(RuntimeError):  # memory that cannot be marked, such as pinned, always counts as written
             torch._lazy_clone(weight)
-    return memory.contents, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+    version = 0 if weight.is_inference() else weight._version
+    return memory.contents, version, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 def _fresh(recipe: _Recipe, weights: Sequence[Tensor]) -> list[Tensor]:

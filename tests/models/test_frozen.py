@@ -1,6 +1,7 @@
 """A frozen network does no work on weights alone, and never uses weights that it no longer has."""
 
 import copy
+import ctypes
 import io
 from contextlib import nullcontext
 
@@ -105,6 +106,40 @@ def test_changed_weights_are_used(change):
     before = evaluate(network)
     CHANGES[change](network)
     assert torch.equal(evaluate(network), afresh(network)) and not torch.equal(before, afresh(network))
+
+
+def scale_unmarked(network):
+    """As CUDA's multi-tensor kernels do, which take a const pointer to what they write (MultiTensorApply.cuh)."""
+    for weight in network.parameters():
+        scaled = (1.5 * weight).detach()
+        ctypes.memmove(torch._C._data_address(weight), scaled.data_ptr(), scaled.nbytes)
+
+
+def test_weights_written_as_by_a_foreach_op_on_cuda_are_used():
+    network = network_of("precision=fp8")
+    evaluate(network)
+    scale_unmarked(network)
+    torch.autograd.graph.increment_version(list(network.parameters()))
+    assert torch.equal(evaluate(network), afresh(network))
+
+
+def test_weights_written_as_by_fused_adam_between_two_likelihoods_are_used():
+    network = network_of("precision=fp8")
+    evaluate(network)
+    network.requires_grad_(True)(X, T)
+    scale_unmarked(network)
+    assert torch.equal(evaluate(network.requires_grad_(False)), afresh(network))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_an_optimisers_step_on_cuda_is_seen(kind):
+    network, x, t = network_of().cuda(), X.cuda(), T.cuda()
+    network(x, t)
+    network.requires_grad_(True)(x, t).sum().backward()
+    torch.optim.Adam(network.parameters(), lr=0.1, **{kind: True}).step()
+    out = network.requires_grad_(False)(x, t)
+    torch.testing.assert_close(out, copy.deepcopy(network)(x, t), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("alias", ["one buffer", "NumPy"])
