@@ -11,6 +11,7 @@ each step's times and reads back each sample's error.
 import functools
 import itertools
 import math
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -220,7 +221,8 @@ class Dopri5:
             for tensor in self._rows.values():
                 tensor[active:size] = tensor[0]
         if self._bound is None or self._bound[0] != size:
-            self._bound = size, self._bind(size)
+            # Bound weakly: in a cycle, the graphs' gigabytes would stay until the next garbage collection.
+            self._bound = size, type(self)._bind(weakref.proxy(self), size)
         if not self._plan.is_cpu:
             self._plan.copy_(from_numpy(self._host_plan))
         self._graphs.run(("step", size), self._bound[1])

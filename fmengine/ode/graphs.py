@@ -93,8 +93,11 @@ def _collector_paused() -> Iterator[None]:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process: cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+    """One for the process: cuBLAS keeps a workspace for every stream that it has seen.
+
+    torch deals out 32 streams of each priority in turn. At the usual one, a data loader's thread could be dealt ours.
+    """
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
@@ -196,7 +199,7 @@ class Graphs:
 
 
 def _fingerprint(field: object) -> list[object]:
-    """Changes when a weight is written, moved or replaced, or an attribute of the field or of a layer is set."""
+    """Changes when a weight is written, moved, replaced or thawed, or an attribute of the field or a layer is set."""
     return [_mark(getattr(holder, "__dict__", None)) for holder in (field, *modules_of(field))]
 
 
@@ -205,7 +208,7 @@ def _mark(item: object, depth: int = 4) -> object:
         has_memory = item.layout == torch.strided and type(item).__torch_dispatch__ is Tensor.__torch_dispatch__
         # A weight that leaves the GPU and returns may get its old address, but what was derived from it is freed.
         memory = (item.data_ptr(), weakref.ref(item.untyped_storage())) if has_memory else None
-        return id(item), memory, 0 if item.is_inference() else item._version
+        return id(item), memory, item.requires_grad, 0 if item.is_inference() else item._version
     if isinstance(item, (dict, list, tuple)) and depth:
         return [_mark(each, depth - 1) for each in (item.values() if isinstance(item, dict) else item)]
     return item if isinstance(item, (str, int, float)) else id(item)
@@ -252,7 +255,7 @@ class _Audit(TorchDispatchMode):
 
     def _moves_data(self, name: str, tensors: list[Tensor]) -> bool:
         elsewhere = [tensor for tensor in tensors if tensor.device != self._device]
-        if len(elsewhere) == len(tensors):
+        if len(elsewhere) == len(tensors) or any(tensor.is_meta for tensor in elsewhere):
             return False
         # `lift_fresh` is all that shows of torch.tensor(..., device=...).
         if name == "lift_fresh":

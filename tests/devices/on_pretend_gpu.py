@@ -13,6 +13,7 @@ from torch import nn
 import fmengine
 import fmengine.training
 from fmengine.cli import main
+from fmengine.ode.graphs import Graphs
 
 pretend_gpu.install()
 
@@ -48,6 +49,18 @@ def logged(out):
 def trained(data, out, *settings, **arguments):
     fmengine.training.train(toy_config(data, out, *settings), **arguments)
     return logged(out)
+
+
+@pytest.fixture(autouse=True)
+def every_capture_succeeds(monkeypatch):
+    """A solver that fell back to eager steps would say nothing, and only be slow."""
+    give_up = Graphs._give_up
+
+    def only_at_the_outset(graphs, reason):
+        assert graphs._recorder is None, reason
+        give_up(graphs, reason)
+
+    monkeypatch.setattr(Graphs, "_give_up", only_at_the_outset)
 
 
 @pytest.fixture(scope="module")

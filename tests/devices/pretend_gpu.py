@@ -266,7 +266,6 @@ def _patch_cuda():
     answers = {
         "is_available": True,
         "is_bf16_supported": True,
-        "is_current_stream_capturing": False,
         "device_count": 1,
         "current_device": 0,
         "get_device_name": name,
@@ -282,6 +281,7 @@ def _patch_cuda():
     }
     for function, answer in answers.items():
         setattr(torch.cuda, function, lambda *_, answer=answer, **__: answer)
+    torch.cuda.is_current_stream_capturing = lambda: _Graph.being_captured is not None
     # Random ops really draw from the CPU's generator.
     torch.cuda.default_generators = (torch.default_generator,)
     torch.cuda.manual_seed = torch.default_generator.manual_seed

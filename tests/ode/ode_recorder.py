@@ -40,7 +40,7 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for func, args, kwargs, recorded in self.calls:
             for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor):
+                if isinstance(old, torch.Tensor) and not old._is_zerotensor():  # forward-mode AD's, with no memory
                     old.copy_(new)
 
 

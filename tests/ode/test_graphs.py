@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,8 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fmengine import FmengineError
+from fmengine.flow.paths import FormulaPath
 from fmengine.ode import Integrator, LikelihoodEstimator
-from fmengine.ode.graphs import CudaRecorder
+from fmengine.ode.graphs import CudaRecorder, _capture_stream
 
 FITTED = {"version": 1, "nfe": 3, "grid": [0, 0.2, 0.7, 1], "weights": [[1, 2], [3, 4, 5], [6, 7, 8, 9]]}
 METHODS = {
@@ -71,6 +73,30 @@ def test_graphs_are_kept_across_calls(place):
     integrator = METHODS["dopri5"](Swirl().to(place))
     captures = [integrator(*problem(place)) and integrator.graphs.captures for _ in range(4)]
     assert 0 < captures[2] == captures[3] <= 5  # the start, and steps of 7, 4, 2 and 1 samples
+
+
+@pytest.mark.parametrize("method", ["dopri5", "rk4", "hutchinson"])
+def test_graphs_go_with_their_solver_and_wait_for_no_garbage_collection(place, method):
+    """CUDA's allocator does not collect before it reports that memory has run out."""
+    solver = METHODS[method](Swirl().to(place))
+    gc.disable()
+    try:
+        solver(*problem(place, 2))
+        graphs = weakref.ref(solver.graphs)
+        del solver
+        assert graphs() is None
+    finally:
+        gc.enable()
+
+
+def test_thawed_weights_are_captured_again(place):
+    """A graph of a frozen network reads what was derived from its weights, which nothing keeps up to date after."""
+    field = Swirl().to(place).requires_grad_(False)
+    integrator = METHODS["rk4"](field)
+    for thawed in (False, True):
+        field.requires_grad_(thawed)
+        integrator(*problem(place))
+    assert integrator.graphs.captures == 2
 
 
 def test_anothers_field_is_captured_only_when_asked(place):
@@ -199,6 +225,23 @@ def test_attention_and_lookups_are_not_mistaken_for_obstacles(place):
     estimator = LikelihoodEstimator(field, solver="euler", nfe=5, graphs=True)
     assert estimator(noise(2, 1, 4, 8).to(place), torch.tensor([2, 0])).ok.all()
     assert estimator.graphs.replays == 2
+
+
+def test_a_path_from_formulas_is_captured(place):
+    """Forward-mode AD works out shapes on the meta device, which is no copy to the host."""
+    path = FormulaPath("sin(pi*t/2)", "2*cos(pi*t/2)")
+
+    def field(x, t):
+        return x * path(t).d_sigma[:, None]
+
+    graphed, eager = (Integrator(field, "euler", nfe=5, graphs=graphs) for graphs in (True, False))
+    assert_same(graphed(noise(3, 2).to(place)), eager(noise(3, 2).to(place)))
+
+
+@pytest.mark.gpu
+def test_no_data_loader_is_given_the_stream_that_captures():
+    ours = _capture_stream(torch.device("cuda", torch.cuda.current_device()))
+    assert all(torch.cuda.Stream() != ours for _ in range(64))
 
 
 def test_a_capture_that_fails_unforeseen_falls_back(monkeypatch):
