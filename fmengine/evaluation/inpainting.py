@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
 from fmengine import rng
 from fmengine.data import Dataset, open_dataset, paired
+from fmengine.data.arrays import ArrayDataset
 from fmengine.data.matching import open_for_model
 from fmengine.errors import FmengineError
 from fmengine.evaluation.runtime import Report, default_batch_size
@@ -109,18 +112,19 @@ class _Masks:
     """One for all images, or one for each, matched as conditions are. They are cropped and resized as images are."""
 
     def __init__(self, source: Any, images: Dataset) -> None:
-        if isinstance(source, np.ndarray | Tensor) and source.ndim in (2, 3):
-            source = source.reshape(-1, *source.shape[-2:], 1)
         _, height, width = images.sample_shape
-        masks = open_dataset(source, (height, width), 1, held_out=True, colour_profiles="ignore")
+        masks = open_dataset(_as_set(source), (height, width), 1, held_out=True, colour_profiles="ignore")
         if not masks.sample_shape[1:]:
             raise FmengineError("The mask is a table. Give a picture, a folder of them, or an array of [N, H, W].")
         if len(masks) not in (1, len(images)) and not (masks.has_file_names and images.has_file_names):
             raise FmengineError(
                 f"There are {len(images):,} images and {len(masks):,} masks. Give one, or one for each."
             )
-        self._one = len(masks) == 1
-        self._source = masks if self._one else paired(images, masks)
+        self._one, self._are_pictures = len(masks) == 1, not isinstance(masks, ArrayDataset)
+        try:
+            self._source = masks if self._one else paired(images, masks)
+        except FmengineError as error:
+            raise FmengineError(f"Masks are matched to images as conditions are. {error}") from None
         self._white = np.iinfo(masks.dtype).max if masks.dtype.kind == "u" else 1
 
     def read(self, positions: Tensor) -> Tensor:
@@ -131,10 +135,34 @@ class _Masks:
         masks = batch.x if batch.condition is None else batch.condition
         if len(masks) != len(positions):
             raise FmengineError(f"The mask {next(iter(self._source.skipped))!r} cannot be read. Save it again.")
-        repaint = masks > self._white / 2
-        if (masks.flatten(1).any(1) | self._one).logical_and(~repaint.flatten(1).any(1)).any():
-            raise FmengineError(f"A mask has nothing white. Make it {self._white} where to repaint, and 0 elsewhere.")
-        return repaint
+        shades = (masks / self._white).cpu()
+        for position, one in zip(positions.tolist(), shades, strict=True):
+            if fault := self._fault(one):
+                name = "" if self._one else f" of {self._source.name(position) or position!r}"
+                raise FmengineError(f"The mask{name} {fault}. Make it {self._white} where to repaint, and 0 elsewhere.")
+        return masks > self._white / 2
+
+    def _fault(self, shades: Tensor) -> str | None:
+        """Why it cannot be what was meant. One black mask among several leaves its image alone."""
+        if shades.max() <= 0.5 and (self._one or shades.any()):
+            return "has nothing white, or only lines too thin for the model's size"
+        if shades.min() > 0.5 and self._are_pictures:
+            return "is all white, as a transparent background also is, so nothing would be kept"
+        return "is mostly grey, as a photograph is" if ((shades - 0.5).abs() < 0.375).float().mean() > 0.5 else None
+
+
+def _as_set(source: Any) -> Any:
+    """A lone picture or array as a data set of one, and [N, H, W] with its channel."""
+    if isinstance(source, Image.Image):
+        return [source]
+    if isinstance(source, str | Path) and Path(source).suffix.lower() in (".npy", ".npz"):
+        stored = open_dataset(source, held_out=True)
+        if not stored.sample_shape[1:]:  # [H, W] reads as a table
+            source = read_all(stored, torch.arange(len(stored)), torch.device("cpu")).x.numpy().astype(stored.dtype)
+    if not isinstance(source, np.ndarray | Tensor) or source.ndim not in (2, 3):
+        return source
+    is_one_picture = source.ndim == 3 and source.shape[2] in (1, 3)
+    return source[None] if is_one_picture else source.reshape(-1, *source.shape[-2:], 1)
 
 
 def _open_images(field: TrainedField, source: Any, conditions: Any, with_labels: bool) -> Dataset:

@@ -81,8 +81,25 @@ def test_the_painting_of_a_gaussian_is_near_its_conditional_mean(as_trained):
     assert drawn.x[:, MASKS[0]].float().mean() == pytest.approx(192, abs=10)  # 176 without the gradient's pull
 
 
+def test_one_mask_may_be_any_one_picture_or_array(model, tmp_path):
+    grey = MASKS[0] * np.uint8(255)
+    np.save(tmp_path / "mask.npy", MASKS[0])
+    np.savez(tmp_path / "mask.npz", grey)
+    in_memory = Image.fromarray(grey), MASKS[0][..., None], np.dstack([grey] * 3), torch.tensor(MASKS[:1])
+    for mask in (tmp_path / "mask.npy", tmp_path / "mask.npz", *in_memory):
+        painted = fmengine.sample(model, inpaint=PICTURES[:1], mask=mask, nfe=1).x
+        assert np.array_equal((painted != PICTURES[:1]).any(-1), MASKS[:1])
+
+
 @pytest.mark.parametrize(
-    ("mask", "message"), [(None, "go together"), (MASKS[:2], "one for each"), (MASKS.astype(np.uint8), "nothing white")]
+    ("mask", "message"),
+    [
+        (None, "go together"),
+        (MASKS[:2], "one for each"),
+        (MASKS.astype(np.uint8), "nothing white"),
+        ([Image.fromarray(np.dstack([MASKS[0] * np.uint8(255)] * 4))], "transparent"),  # white strokes on a clear layer
+        (PICTURES, "photograph"),
+    ],
 )
 def test_a_mask_that_cannot_be_meant_is_refused(model, mask, message):
     with pytest.raises(FmengineError, match=message):
