@@ -108,9 +108,9 @@ def describe(dataset: Dataset, features: Features, colour_profiles: str = "conve
 
 def stored_statistics(path: Any) -> Gaussian | None:
     """ADM's and pytorch-fid's reference files hold the whole set's Inception statistics as `mu` and `sigma`."""
-    if not isinstance(path, str | Path) or not zipfile.is_zipfile(path):
+    if not isinstance(path, str | Path) or not zipfile.is_zipfile(file := os.path.expanduser(path)):
         return None
-    with np.load(path) as arrays:
+    with np.load(file) as arrays:
         if not {"mu", "sigma"} <= set(arrays.files):
             return None
         mean, covariance = (torch.from_numpy(arrays[name]).double() for name in ("mu", "sigma"))

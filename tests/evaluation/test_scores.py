@@ -12,7 +12,7 @@ import fmengine
 from fmengine import FmengineError
 from fmengine.data import open_dataset
 from fmengine.evaluation.features import Features, load_features
-from fmengine.evaluation.scores import describe
+from fmengine.evaluation.scores import describe, stored_statistics
 
 CPU = torch.device("cpu")
 
@@ -44,6 +44,13 @@ def test_fid_is_torch_fidelitys(command, stand_in_weights, tmp_path):
         input1=first, input2=second, fid=True, cuda=False, verbose=False, cache=False, save_cpu_ram=True
     )
     assert ours["fid"] == pytest.approx(theirs["frechet_inception_distance"], rel=1e-3)
+
+
+def test_stored_statistics_are_found_under_the_home_folder(monkeypatch, tmp_path):
+    """Or ADM's file would be taken for the few images that it also holds."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.savez(tmp_path / "adm.npz", np.zeros((4, 8, 8, 3), np.uint8), mu=np.ones(2048), sigma=np.eye(2048, dtype="f4"))
+    assert stored_statistics("~/adm.npz").mean.sum() == 2048
 
 
 def test_missing_inception_weights_say_where_to_put_them(monkeypatch):
