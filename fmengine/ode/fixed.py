@@ -1,15 +1,12 @@
 """Every fixed-step method as the same data, a `Schedule`, and the loop that follows one."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
-import pydantic
 import torch
 
-from fmengine.errors import FmengineError
 from fmengine.ode import samples
 from fmengine.ode.field import Flow
 from fmengine.ode.graphs import Graphs, Work
@@ -26,8 +23,8 @@ _STEPS_FOR_FULL_COSINE = 20  # with fewer, it would leave the middle too coarse
 class Schedule:
     """Stage j of step i evaluates the field at (x, times[i, j]), then adds weights[i, j] · slopes to x.
 
-    Slopes are listed oldest first: those carried over from earlier steps, then this step's. x0 stands in for
-    the slope before the first, and zeros for any before that.
+    Slopes are listed oldest first: those carried over from earlier steps, then this step's. Zeros stand in for
+    those before the first.
     """
 
     grid: np.ndarray  # [steps + 1]: the time that x has reached before and after each step
@@ -86,43 +83,6 @@ def _quadrature(nodes: np.ndarray, start: float, end: float) -> np.ndarray:
     return (end - start) * np.linalg.solve(scaled ** powers[:, None], 1 / (powers + 1))
 
 
-class FittedSolver(pydantic.BaseModel):
-    """A method fitted to one model, as it is stored.
-
-    Step i evaluates the field at grid[i], then adds weights[i] · (x0, slope 0, ..., slope i) to x.
-    """
-
-    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
-
-    version: Literal[1]
-    nfe: pydantic.PositiveInt
-    grid: list[float] = pydantic.Field(min_length=2)
-    weights: list[list[float]]
-
-    @pydantic.model_validator(mode="after")
-    def _check_shapes(self) -> "FittedSolver":
-        sizes = np.diff(self.grid)
-        if not ((sizes > 0).all() or (sizes < 0).all()):
-            raise ValueError("grid must run one way")
-        if [len(row) for row in self.weights] != list(range(2, len(sizes) + 2)):
-            raise ValueError(f"weights must be {len(sizes)} rows, of lengths 2, 3 and so on")
-        return self
-
-    @classmethod
-    def read(cls, data: Mapping[str, Any]) -> "FittedSolver":
-        try:
-            return cls.model_validate(dict(data))
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            fault = " ".join([*map(str, first["loc"][:1]), first["msg"]])
-            raise FmengineError(f"This is not a fitted solver that can be read ({fault}). Fit it again.") from None
-
-    def schedule(self) -> Schedule:
-        steps, grid = len(self.weights), np.array(self.grid)
-        rows = [[0.0] * (steps + 1 - len(row)) + row for row in self.weights]
-        return Schedule(grid, grid[:-1, None], np.array(rows)[:, None])
-
-
 class FixedGrid:
     """Follows a `Schedule`. One graph serves all steps, since a step reads its times and weights from a buffer."""
 
@@ -135,7 +95,7 @@ class FixedGrid:
         self._graphs = graphs
         x = like["x"]
         times = schedule.times.clip(*flow.span.bounds(x.dtype))
-        self._plans = torch.from_numpy(np.concatenate([times[..., None], schedule.weights], axis=2)).to(x)
+        self._plans = torch.from_numpy(np.dstack([times, schedule.weights.reshape(*times.shape, -1)])).to(x)
         self._plan = torch.empty_like(self._plans[0])  # [stages, a time and then the weights]
         self._rows = samples.empty_like(like, capacity)
         self._slopes = [x.new_empty(schedule.weights.shape[2], *self._rows[part].shape) for part in flow.parts]
@@ -147,7 +107,7 @@ class FixedGrid:
         for piece in pieces:
             size, steps = samples.count(piece), len(self._plans)
             rows = self._seat(piece)
-            frames = [rows["x"].clone()] if self._options.trajectory else []
+            frames = [piece["x"]] if self._options.trajectory else []
             step = self._bind(rows)
             for taken, plan in enumerate(plans, 1):
                 buffer[...] = plan
@@ -165,13 +125,11 @@ class FixedGrid:
         self._graphs.run(samples.count(piece), self._bind(self._seat(piece)))
 
     def _seat(self, piece: Rows) -> Rows:
-        size = samples.count(piece)
-        rows = samples.window(self._rows, 0, size)
+        rows = samples.window(self._rows, 0, samples.count(piece))
         samples.assign(rows, piece)
-        if carried := self._schedule.carried:
+        if self._schedule.carried:
             for slopes in self._slopes:
                 slopes.zero_()  # missing history has no weight, but 0 × NaN is NaN
-            self._slopes[0][carried - 1, :size] = rows["x"]
         return rows
 
     def _bind(self, rows: Rows) -> Work:

@@ -17,7 +17,8 @@ from fmengine.ode import samples
 from fmengine.ode.dopri5 import Dopri5, SmallDopri5
 from fmengine.ode.external import Torchdiffeq
 from fmengine.ode.field import Field, Flow, evaluations_per_call
-from fmengine.ode.fixed import FittedSolver, FixedGrid, Schedule, build_schedule
+from fmengine.ode.fitted import FittedGrid, FittedSchedule, FittedSolver
+from fmengine.ode.fixed import FixedGrid, Schedule, build_schedule
 from fmengine.ode.gradients import explaining_backward
 from fmengine.ode.graphs import Graphs
 from fmengine.ode.options import Options, Span, require_count
@@ -133,7 +134,9 @@ class Driver:
         obstacle = f"{options.solver} runs in torchdiffeq" if runs_in == "torchdiffeq" else flow.capture_obstacle(piece)
         graphs = Graphs(flow.field, x.device, options.graphs, obstacle)
         self._loop: FixedGrid | Dopri5 | Torchdiffeq
-        if self._schedule:
+        if isinstance(self._schedule, FittedSchedule):
+            self._loop = FittedGrid(flow, self._schedule, options, piece, capacity, graphs)
+        elif self._schedule:
             self._loop = FixedGrid(flow, self._schedule, options, piece, capacity, graphs)
         elif runs_in == "dopri5":
             small = SmallDopri5.suits(flow, options, x, capacity, graphs)
@@ -213,7 +216,7 @@ def solve(
 
 def _options_for(fitted: FittedSolver, field: Field, options: dict[str, Any]) -> dict[str, Any]:
     """A fitted solver settles the budget and the grid, so the caller and the field can only agree or be wrong."""
-    span, steps = Span.of(field, options.get("time_range")), len(fitted.weights)
+    span, steps = Span.of(field, options.get("time_range")), fitted.steps
     settled = {"nfe": fitted.nfe, "steps": steps, "shift": 1, "time_range": (fitted.grid[0], fitted.grid[-1])}
     asked = options | {"time_range": (span.start, span.end)}
     for name, value in settled.items():

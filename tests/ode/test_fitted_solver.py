@@ -1,14 +1,89 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from ode_fields import Mixture, noise, rotated, rotation
+from scipy.fft import dctn, idctn
 
 from fmengine import FmengineError, solve
 from fmengine.ode import Integrator, SolverFitter, fit_solver
 
 TWO_STEPS = {"version": 1, "nfe": 2, "grid": [0, 0.25, 1], "weights": [[0, 0.5], [3, -1, 2]]}
+BANDED = {
+    "version": 2,
+    "nfe": 1,
+    "grid": [0, 0.25, 1],
+    "weights": [[[1, 2, 3, 4]], [[5, 6, 7, 8], [-1, 0, 1, 2]]],
+    "bands": {"colours": [[0.6, 0.8], [-0.8, 0.6]], "edges": [0.55]},
+}
+
+
+class Texture:
+    """The OT field of Gaussian images that repeat at their edges, with a photograph's spectrum and alike channels."""
+
+    def __init__(self, height, width):
+        radius = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.fftfreq(width))
+        self.grey, self.colour = 0.05 / (radius + 0.02), 0.005 / (radius + 0.02)
+
+    def filtered(self, x, gain):
+        waves = torch.fft.fft2(x)
+        grey = waves.mean(1, keepdim=True)
+        return torch.fft.ifft2(gain(self.grey) * grey + gain(self.colour) * (waves - grey)).real
+
+    def __call__(self, x, t):
+        t = t.view(-1, 1, 1, 1)
+        return self.filtered(x, lambda std: (t * std**2 - (1 - t)) / ((t * std) ** 2 + (1 - t) ** 2))
+
+    def error(self, x0, solver, **options):
+        return (solve(self, x0, solver, **options).x - self.filtered(x0, lambda std: std)).norm() / x0.norm()
+
+
+@pytest.mark.parametrize(("count", "shape"), [(16, (3, 8, 12)), (2, (6, 32, 24))])
+def test_on_images_bands_beat_one_weight_for_all(count, shape):
+    field = Texture(*shape[1:])
+    training, unseen = noise(2, count, *shape)
+    flat = fit_solver(lambda x, t: field(x.view(-1, *shape), t).flatten(1), training.flatten(1), 4)
+    banded = json.loads(json.dumps(fit_solver(field, training, 4)))
+    assert flat["bands"] is None
+    assert field.error(unseen, banded) < field.error(unseen, flat) / 2 < field.error(unseen, "midpoint", nfe=8)
+
+
+def test_rings_are_joined_until_each_has_enough_numbers():
+    few, more = (fit_solver(Texture(4, 4), noise(count, 3, 4, 4), 2)["bands"]["edges"] for count in (3, 48))
+    assert len(few) == 0 and len(more) > 3
+
+
+def test_version_2_means_what_it_always_did_even_under_autocast():
+    x0, colours = noise(3, 2, 2, 4).float(), np.array(BANDED["bands"]["colours"])
+    band = np.array([[0, 0, 0, 1], [0, 1, 1, 1]]) + np.array([0, 2])[:, None, None]
+
+    def weighed(x, weights):
+        waves = dctn(np.einsum("ac,nchw->nahw", colours, x), axes=(2, 3), norm="ortho") * np.array(weights)[band]
+        return np.einsum("ac,nahw->nchw", colours, idctn(waves, axes=(2, 3), norm="ortho"))
+
+    first = x0.numpy() + weighed(x0, [1, 2, 3, 4])
+    expected = first + weighed(x0, [5, 6, 7, 8]) + weighed(np.sin(first) + 0.25, [-1, 0, 1, 2])
+    with torch.autocast("cpu"):
+        solution = solve(lambda x, t: x.sin() + t.view(-1, 1, 1, 1), x0, BANDED, trajectory=True, batch_size=2)
+    np.testing.assert_allclose(solution.trajectory, [x0, expected], atol=1e-5)
+    assert solution.times.tolist() == [0, 1] and (solution.nfe == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "shape", "message"),
+    [
+        ({}, (1, 3, 4, 4), r"fitted to \[N, 2, H, W\], not \[1, 3, 4, 4\]"),
+        ({}, (1, 2), "fitted to"),
+        ({"bands": None}, (1, 2, 4, 4), "a number for each band"),
+        ({"bands": {"colours": [[1, 0]], "edges": []}}, (1, 2, 4, 4), "square"),
+        ({"grid": [0, -0.25, 1]}, (1, 2, 4, 4), "one way"),
+    ],
+)
+def test_bands_that_do_not_fit_are_refused(change, shape, message):
+    with pytest.raises(FmengineError, match=message):
+        solve(lambda x, t: x, noise(*shape), BANDED | change)
 
 
 def test_on_unseen_noise_ten_fitted_evaluations_match_twenty_of_midpoint():
@@ -18,7 +93,7 @@ def test_on_unseen_noise_ten_fitted_evaluations_match_twenty_of_midpoint():
     exact = field.means + field.std * unseen
     solution = solve(field, unseen, fitted, trajectory=True, batch_size=40)
     assert (solution.x - exact).norm() < (solve(field, unseen, "midpoint", nfe=20).x - exact).norm()
-    assert (solution.nfe == 10).all() and solution.times.tolist() == pytest.approx(fitted["grid"])
+    assert (solution.nfe == 10).all() and solution.times.tolist() == pytest.approx([0, *fitted["grid"][2:]])
 
 
 def test_a_fit_uses_cond_and_leaves_out_samples_that_fail():
@@ -38,7 +113,7 @@ def test_a_fit_keeps_to_the_fields_range_and_price_and_allows_for_slopes_that_ar
     constant.time_range, constant.evaluations_per_call = (0.7, 0.99), 2
     x0 = noise(2, 5000)
     fitted = fit_solver(constant, x0, 6)
-    assert len(fitted["weights"]) == 3
+    assert len(fitted["weights"]) == 1 + 3
     torch.testing.assert_close(solve(constant, -x0, fitted).x, 0.29 - x0)
 
 
@@ -50,10 +125,10 @@ def test_version_1_means_what_it_always_did():
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({"version": 2}, {}, "version"),
+        ({"version": 3}, {}, "version"),
         ({"grid": [0, 1.5, 1]}, {}, "one way"),
         ({"grid": [0, 0.25, 0.9]}, {}, "time_range"),
-        ({"weights": [[0, 0.5], [1, 2]]}, {}, "lengths 2, 3"),
+        ({"weights": [[0, 0.5], [1, 2]]}, {}, "a row for each move"),
         ({"weights": [[0, math.nan], [1, 2, 3]]}, {}, "finite"),
         ({"weights": "1 2 3"}, {}, "weights"),
         ({"nfe": 4}, {}, "evaluations_per_call"),
