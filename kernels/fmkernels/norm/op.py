@@ -171,13 +171,14 @@ class _FusedNorm(torch.autograd.Function):
         total, table, *vectors = ctx.saved_tensors
         wants_residual, wanted = ctx.needs_input_grad[1], list(ctx.needs_input_grad[3:8])
         d_out = total.new_zeros(ctx.out_shape) if d_out is None else d_out
-        dx, *rest = run_backward(
+        outputs = run_backward(
             total, ctx.x_channels, vectors, wanted, table,
             _dense(d_out), _dense(d_shortcut), _dense(d_fork), ctx.groups, ctx.silu, ctx.from_fp8,
         )  # fmt: skip
-        d_skip = rest.pop(0) if ctx.x_channels < total.shape[1] else None
+        gradients = iter(outputs)
+        dx, d_skip = next(gradients), next(gradients) if ctx.x_channels < total.shape[1] else None
         d_residual = (_sum_quads(dx) if ctx.enlarged else dx) if wants_residual else None
-        return dx, d_residual, d_skip, *[rest.pop(0) if want else None for want in wanted], *[None] * 8
+        return dx, d_residual, d_skip, *[next(gradients) if want else None for want in wanted], *[None] * 8
 
 
 def _sum_quads(image: Tensor) -> Tensor:
