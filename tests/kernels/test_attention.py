@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
+from torch.nn import functional as F
 
 from fmkernels import attention, packed_attention
 from fmkernels.runtime import record_launches
@@ -150,6 +151,25 @@ def test_forward_mode_raises():
             attempt(qkv)
     with forward_ad.dual_level(), pytest.raises((NotImplementedError, ValueError)):
         function(forward_ad.make_dual(qkv, qkv))
+
+
+def test_the_references_second_derivative_never_leaves_sdpa_without_a_gradient(monkeypatch):
+    """cuDNN's backward pass, which an H100 prefers, has no check for that, though the other back ends do."""
+    sdpa, given = F.scaled_dot_product_attention, []
+
+    def watched(*qkv):
+        out = sdpa(*qkv)
+        out.grad_fn.register_prehook(lambda gradients: given.append(gradients[0]))
+        return out
+
+    def gradients(function):
+        return lambda *qkv: torch.cat(torch.autograd.grad(function(*qkv).square().sum(), qkv, create_graph=True))
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    inputs, d_out = [randn(1, 2, 5, 8) for _ in range(3)], randn(3, 2, 5, 8)
+    got = results(gradients(lambda *qkv: attention(*qkv, "reference")), inputs, d_out)
+    torch.testing.assert_close(got, results(gradients(formula), inputs, d_out), atol=1e-4, rtol=1e-4)
+    assert given and all(each is not None for each in given)
 
 
 def test_second_derivative_raises():

@@ -27,8 +27,9 @@ def attention_reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v)
     if transformed():
         return _unfused(q, k, v)
-    out = F.scaled_dot_product_attention(q, k, v)
-    return _TwiceDifferentiable.apply(out, q, k, v) if out.requires_grad else out
+    if not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+        return F.scaled_dot_product_attention(q, k, v)
+    return _TwiceDifferentiable.apply(F.scaled_dot_product_attention(*_FusedInputs.apply(q, k, v)), q, k, v)
 
 
 def _unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -36,8 +37,23 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v)
 
 
+class _FusedInputs(torch.autograd.Function):
+    """Drops the fused op's gradients where `_TwiceDifferentiable` gives its own."""
+
+    @staticmethod
+    def forward(ctx: Any, *qkv: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.detach() for each in qkv)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (None,) * 3 if differentiates_backward() else gradients
+
+
 class _TwiceDifferentiable(torch.autograd.Function):
-    """Passes the gradient on to the fused op, unless it will be differentiated: then it goes round by the plain ops."""
+    """A gradient that will be differentiated goes round by the plain ops.
+
+    The fused op gets it all the same: autograd runs that either way, and cuDNN's cannot run with none.
+    """
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, *qkv: Tensor) -> Tensor:
@@ -48,4 +64,5 @@ class _TwiceDifferentiable(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if not differentiates_backward():
             return d_out, None, None, None
-        return None, *torch.func.vjp(_unfused, *(each.to(d_out.dtype) for each in ctx.saved_tensors))[1](d_out)
+        _, pull_back = torch.func.vjp(_unfused, *(each.to(d_out.dtype) for each in ctx.saved_tensors))
+        return d_out.detach(), *pull_back(d_out)
