@@ -175,6 +175,17 @@ def test_a_norm_makes_its_output_again_for_the_weight_gradient(readers, two_pass
     assert_within(max(SUM_ERROR, 2e-3), got, results(lambda *inputs: convolve(*inputs, "reference"), *tensors))
 
 
+def test_saved_tensors_may_come_back_in_another_layout(two_passes):
+    def convolve(x, weight):
+        normed, filters = norm_of(x, quantise=True, backend="triton"), prepare_filters(weight, "triton", True)
+        return fp8_conv3x3(normed.out, weight, normed.quantised, "triton", filters=filters)
+
+    tensors = problem(1, height=2, width=3)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):  # gives them back contiguous
+        got = results(convolve, *tensors)
+    assert_within(1e-6, got, results(convolve, *tensors))
+
+
 def test_contiguous_tensors_give_the_same_result():
     tensors = problem()
     assert_within(SUM_ERROR, fp8("triton", *(x.contiguous() for x in tensors)), fp8("triton", *tensors))

@@ -201,6 +201,11 @@ def test_any_layout(device):
     assert_matches_oracle(inputs | {"weight": inputs["weight"][:1].expand(16)}, groups=2)
 
 
+def test_saved_tensors_may_come_back_in_another_layout(device):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):  # gives them back contiguous
+        assert_matches_oracle(draw(device, (2, 8, 2, 3)), groups=2)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_empty_batch(device, backend):
     results = evaluate(fmkernels.fused_norm, draw(device, (0, 8, 2, 2)), groups=2, backend=backend)

@@ -68,7 +68,7 @@ def _convolve(x: Tensor, weight: Tensor, scales: tuple[Any, Any], added: tuple[A
     launch(
         kernels.fp8_convolve,
         (math.ceil(pixels / tiles.pixels) * math.ceil(outputs / tiles.outputs),),
-        *(_channels_last(x), weight, *scales, *added, out, pixels, height, width, inputs, outputs),
+        *(_channels_last(x), _channels_last(weight), *scales, *added, out, pixels, height, width, inputs, outputs),
         PIXELS=tiles.pixels,
         OUTPUTS=tiles.outputs,
         STEP=tiles.step,

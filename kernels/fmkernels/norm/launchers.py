@@ -121,7 +121,7 @@ class Backward(NamedTuple):
 
     def remake_output(self, total: Tensor, table: Tensor, d_out: Tensor) -> Tensor:
         """The FP8 output in total's dtype, from the first of two passes, made early. `run_backward` goes on from it."""
-        out = _image(total, total.shape[1])
+        total, out = total.contiguous(memory_format=torch.channels_last), _image(total, total.shape[1])
         notes.leave(d_out, Notes(sums=self.begin(total, table, d_out, out)))
         return out
 

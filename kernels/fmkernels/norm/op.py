@@ -171,8 +171,8 @@ class _FusedNorm(torch.autograd.Function):
         total, table, *vectors = ctx.saved_tensors
         wants_residual, wanted = ctx.needs_input_grad[1], list(ctx.needs_input_grad[3:8])
         d_out = total.new_zeros(ctx.out_shape) if d_out is None else d_out
-        outputs = run_backward(
-            total, ctx.x_channels, vectors, wanted, table,
+        outputs = run_backward(  # a saved-tensor hook, such as save_on_cpu, need not give back the same layout
+            _dense(total), ctx.x_channels, vectors, wanted, table,
             _dense(d_out), _dense(d_shortcut), _dense(d_fork), ctx.groups, ctx.silu, ctx.from_fp8,
         )  # fmt: skip
         gradients = iter(outputs)
