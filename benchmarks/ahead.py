@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from baselines import Setting, blocks_of, compile_blocks
 from fmengine.config import Config
+from fmengine.models import DTYPES, network_of
 from fmengine.models.cost import Step, trace_step
 from harness import DEVICE, ON_GPU
 from workers import Job
@@ -19,11 +20,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def kernel_jobs(config: Config, step: Step, batch: int, dtype: torch.dtype) -> list[Job]:
-    """A job for each set of a step's launches that look alike to Triton: in types, settings and alignment."""
+    """A job for each set of a step's launches with the same types and settings, which mostly share one binary."""
     alike: dict[tuple[str, str, str], list[Arguments]] = defaultdict(list)
     for launch in trace_step(config, step, batch, dtype).launches:
         args, kwargs = tree_map_only(Tensor, Tensor.detach, (launch.args, launch.kwargs))
-        kinds = [value % 16 == 0 if isinstance(value, int) else getattr(value, "dtype", None) for value in args]
+        kinds = [getattr(value, "dtype", None) for value in args]
         settings = tree_map_only(Tensor, lambda tensor: tensor.dtype, kwargs)
         alike[launch.kernel.fn.__module__, launch.name, repr((kinds, settings))].append((args, kwargs))
     return [functools.partial(_compile_kernel, module, name, calls) for (module, name, _), calls in alike.items()]
@@ -33,6 +34,12 @@ def _compile_kernel(module: str, name: str, calls: list[Arguments]) -> None:
     if ON_GPU:
         for args, kwargs in calls:
             getattr(import_module(module), name).warmup(*args, grid=(1,), **kwargs)
+
+
+def check_jobs(config: Config, precision: str) -> list[Job]:
+    """The check before a run. It launches what it compiles, and so builds Triton's launchers too."""
+    network = network_of(config).for_inference(precision)
+    return [functools.partial(network.check, DEVICE, DTYPES[precision])]
 
 
 def block_jobs(setting: Setting, batch: int) -> list[Job]:

@@ -11,7 +11,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ from fmengine.files import replacing
 BUDGET_SECONDS = 520  # with this script's own imports, 9 minutes
 LEAST_SECONDS = 30  # a part would spend less than this on starting
 START_AND_STOP_SECONDS = 20
-NO_TIME = "left out: no time"
+NO_TIME, INTERRUPTED = "left out: no time", "interrupted"
 GRACE_SECONDS = 5  # between the request to stop and the kill
 
 
@@ -42,16 +41,19 @@ class Part:
     by_default: bool = True
 
 
+def _files_with_gpu_tests() -> list[str]:
+    """The others import packages that nothing here needs."""
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [str(file.relative_to(ROOT)) for file in files if b"mark.gpu" in file.read_bytes()]
+
+
 PARTS = {
     "sweep": Part(300, ("benchmarks/kernel_microbench.py", "--sweep"), by_default=False),  # first, for all to use
     "headline": Part(BUDGET_SECONDS, ("benchmarks/train_throughput.py", "--parts", "headline")),
     "transformer": Part(180, ("benchmarks/train_throughput.py", "--parts", "transformer")),
     "sampling": Part(300, ("benchmarks/nfe_throughput.py", "--parts", "presets", "equal-error")),
     "kernels": Part(120, ("benchmarks/kernel_microbench.py",)),
-    # tests/evaluation has no GPU test, and imports packages that nothing here needs.
-    "tests": Part(
-        180, ("-m", "pytest", "-v", "-m", "gpu", "--ignore=tests/evaluation"), needs=("pytest", "hypothesis")
-    ),
+    "tests": Part(180, ("-m", "pytest", "-v", "-m", "gpu", *_files_with_gpu_tests()), needs=("pytest", "hypothesis")),
     "training": Part(400, ("benchmarks/train_throughput.py", "--parts", "others")),
     "input": Part(40, ("benchmarks/input_throughput.py",), needs=("nvidia.dali",)),
 }
@@ -67,11 +69,11 @@ def run_limited(command: list[str], log: Path, seconds: float, environment: dict
     try:
         status = process.wait(max(0, seconds - GRACE_SECONDS))
         return f"{FAILED} with status {status}" if status else "ok"
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)  # on which pytest still writes its results
-        with suppress(subprocess.TimeoutExpired):
+    except (subprocess.TimeoutExpired, KeyboardInterrupt) as cause:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired, KeyboardInterrupt):
+            os.killpg(process.pid, signal.SIGINT)  # on which pytest still writes its results
             process.wait(GRACE_SECONDS)
-        return OUT_OF_TIME
+        return INTERRUPTED if isinstance(cause, KeyboardInterrupt) else OUT_OF_TIME
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -91,8 +93,8 @@ def read_results(file: Path) -> dict[str, Any]:
     return {"headline": counts}
 
 
-def run_part(name: str, seconds: float, args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    """Its status, and its results."""
+def run_part(name: str, seconds: float, args: argparse.Namespace, results: Path) -> dict[str, Any]:
+    """Its status, and what it wrote to `results`."""
     part = PARTS[name]
     if missing := [module for module in part.needs if not harness.installed(module)]:
         return {"status": f"left out: needs {', '.join(missing)}"}
@@ -100,12 +102,10 @@ def run_part(name: str, seconds: float, args: argparse.Namespace, scratch: Path)
         return {"status": NO_TIME}
     environment = os.environ | {"PYTHONUNBUFFERED": "1"}
     if name == "tests":
-        results = scratch / "tests.xml"
         # Most of the tests' time goes on compiling kernels, which workers do side by side.
         workers = ["-n", "4"] if harness.installed("xdist") and not args.rehearse else []
         flags = [f"--junitxml={results}", "--continue-on-collection-errors", *workers]
     else:
-        results = scratch / f"{name}.json"
         # A benchmark's own clock starts after its imports, and it should stop before it has to be stopped.
         flags = ["--json", str(results), "--budget", f"{max(seconds / 2, seconds - START_AND_STOP_SECONDS):.0f}"]
         flags += ["--rehearse"] * args.rehearse + ["--slow"] * args.slow
@@ -143,7 +143,8 @@ def summary(report: dict[str, Any]) -> str:
 
 
 def _was_short_of_time(part: dict[str, Any]) -> bool:
-    return part["status"].startswith((NO_TIME, OUT_OF_TIME)) or OUT_OF_TIME in part.get("left_out", {}).values()
+    cut_short = part["status"].startswith((NO_TIME, OUT_OF_TIME, INTERRUPTED))
+    return cut_short or OUT_OF_TIME in part.get("left_out", {}).values()
 
 
 def save(report: dict[str, Any], args: argparse.Namespace) -> None:
@@ -187,13 +188,17 @@ def main() -> int:
         left, wanted = deadline - start, PARTS[name].seconds
         seconds = min(left, wanted * max(1, left / sum(PARTS[later].seconds for later in names[index:])))
         print(f"{name}: up to {seconds:.0f} s, logged in {args.out / 'report.log'}", flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            results = run_part(name, seconds, args, Path(scratch))
+        # Beside the report until it is in it, so that it is left even if this process is killed.
+        file = args.out / f"{name}.{'xml' if name == 'tests' else 'json'}"
+        results = run_part(name, seconds, args, file)
         report["headline"] |= results.pop("headline", {})
         parts[index] |= {"seconds": time.monotonic() - start, **results}
         save(report, args)
+        file.unlink(missing_ok=True)
+        if results["status"].startswith(INTERRUPTED):
+            break
     print(summary(report))
-    return int(any(part["status"].startswith((FAILED, OUT_OF_TIME)) for part in parts))
+    return int(any(part["status"].startswith((FAILED, OUT_OF_TIME, INTERRUPTED)) for part in parts))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ PACKAGES = (
     "flow_matching",
     "torchdiffeq",
     "torchode",
+    "diffusers",
 )
 
 TOY_NETWORK = ["data.image_size=8", "model.multipliers=[1]"]  # `tiny`, cut down for rehearsals

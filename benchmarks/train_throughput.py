@@ -18,7 +18,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,7 +44,9 @@ STAGES = {f"stage{stage}": [f"deepspeed.zero_optimization.stage={stage}"] for st
 OVERRIDES = {"fp8": ["precision=fp8"], "muon": ["train.optimizer=muon"], **STAGES}
 TIMED_SECONDS = 3.0
 MOST_START_SECONDS = 120
-PROFILE_LENGTH = 25
+PROFILED_PRESETS, PROFILE_LENGTH = ("in128", "tiny", "in256-transformer"), 25
+# What cuDNN and cuBLAS say when it is they, and not torch's allocator, that find the memory full.
+NO_MEMORY = ("unable to find an engine", "ALLOC_FAILED", "out of memory")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Case:
         ]
         if self.contender != "accumulated":
             chosen.append(f"train.micro_batch_size={self.batch}")
+        if self.contender != "warm start":
+            chosen.append("eval.held_out_images=0")
         never = [f"{key}=1000000" for key in ("train.steps", "train.checkpoint_every", "eval.every")]
         return [*chosen, *never, f"output_dir={self.scratch / str(self)}"]
 
@@ -96,8 +99,11 @@ class Case:
         return 0 if self.rehearse else TIMED_SECONDS
 
     def ahead(self) -> list[Plan]:
-        if self.contender in ("ours", "fp8"):  # the check before training runs the kernels on two images
-            return [partial(ahead.kernel_jobs, self.config, "train", size, torch.bfloat16) for size in (self.batch, 2)]
+        if self.contender in ("ours", "fp8"):
+            check = partial(ahead.check_jobs, self.config, "fp8" if self.contender == "fp8" else "bf16")
+            return [partial(ahead.kernel_jobs, self.config, "train", self.batch, torch.bfloat16), check]
+        if self.contender == "warm start":  # only this run is set to evaluate, which it would do in float32
+            return [partial(ahead.check_jobs, self.config, "fp32")]
         if self.contender == "tuned" and not self.compile_whole:
             return [partial(ahead.block_jobs, self.setting, self.batch)]
         return []
@@ -120,12 +126,13 @@ def groups_of_cases(part: str, scratch: Path, rehearse: bool, slow: bool) -> lis
     def cases(preset: str, *contenders: str, batch: int | None = None) -> list[Case]:
         return [Case(preset, name, batch or batches[preset], scratch, rehearse, slow) for name in contenders]
 
+    preset, batch = ("tiny-transformer", batches[first]) if toy else ("in256-transformer", 128)
+    transformer = cases(preset, "ours", "dit", *["muon"] * (not rehearse), batch=batch)
     if part == "transformer":
-        preset, batch = ("tiny-transformer", batches[first]) if toy else ("in256-transformer", 128)
-        return [cases(preset, "ours", "dit", *["muon"] * (not rehearse), batch=batch)]
+        return [transformer]
     if part == "headline":
         fp8 = ["fp8"] if not toy and torch.cuda.get_device_capability() >= (9, 0) else []
-        return [cases(first, "ours", "tuned", "stock", *fp8, "warm start", *STAGES)]
+        return [[*cases(first, "ours", "tuned", "stock", *fp8), transformer[0], *cases(first, "warm start", *STAGES)]]
     whole_batch = cases(first, "accumulated", batch=2 * batches[first] if toy else load_config(first).train.batch_size)
     return [whole_batch, *(cases(preset, "ours", "tuned", "stock") for preset in others), cases(first, "eager")]
 
@@ -159,11 +166,7 @@ class _Stopwatch:
             raise _Timed
         if seconds >= self._case.timed_seconds:
             self.figures = {"img_s": steps * self._case.batch / seconds, "loss": row["loss"], **_peak_memory()}
-            if self._case.contender not in ("ours", "fp8") or self._case.preset not in (
-                "in128",
-                "tiny",
-                "in256-transformer",
-            ):
+            if self._case.contender not in ("ours", "fp8") or self._case.preset not in PROFILED_PRESETS:
                 raise _Timed
             activities = torch.profiler.ProfilerActivity
             self._profiler = torch.profiler.profile(activities=[activities.CUDA if ON_GPU else activities.CPU])
@@ -275,10 +278,13 @@ def _repeat(step: Callable[[], None], times: int) -> None:
 
 
 def _fits(step: Callable[[], None]) -> bool:
-    with suppress(torch.OutOfMemoryError):
+    try:
         step()
         step()  # the first with Adam's state in memory
         return True
+    except RuntimeError as error:
+        if not any(words in str(error) for words in NO_MEMORY):
+            raise
     harness.release_memory()
     return False
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,12 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from fmengine import load_config
 from fmengine.evaluation.runtime import choose_precision
+from fmengine.models import Network, network_of
+from fmengine.ranks import Ranks
+from fmengine.training.trainer import Trainer
 from fmkernels.tuning import Table, Tunable, entry_name
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -42,6 +47,7 @@ def test_rehearsal_runs_each_benchmark_and_claims_no_target(tmp_path):
     assert {part["status"] for part in parts.values()} == {"ok"}
     assert headline["tests_skipped"] > 0 and headline["tests_failed"] == 0
     trained = [f"tiny_train_img_s_{name}" for name in ("ours", "stock", "tuned", "stage1", "stage2", "stage3")]
+    trained.append("tiny_transformer_train_img_s_ours")
     assert all(headline[name] > 0 for name in (*trained, "tiny_start_up_s", "tiny_sample_img_s_speedup"))
     assert all(headline[f"{name}_equal_error_speedup"] > 0 for name in ("solver", "student_1_nfe", "student_4_nfe"))
     assert {target["verdict"] for target in report["targets"]} == {"not measured"}
@@ -60,8 +66,34 @@ def test_the_headline_comes_first_and_may_take_all_the_time(benchmark_module, mo
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     (cases,) = training.groups_of_cases("headline", tmp_path, rehearse=False, slow=False)
     assert [case.figure for case in cases[:4]] == [f"in128_train_img_s_{n}" for n in ("ours", "tuned", "stock", "fp8")]
+    assert cases[4].figure == "in256_transformer_train_img_s_ours"
     assert [case.config.deepspeed["zero_optimization"]["stage"] for case in cases[-3:]] == [1, 2, 3]
     assert len({case.config.output_dir for case in cases}) == len(cases)
+
+
+@pytest.mark.parametrize("contender", ["ours", "fp8", "warm start"])
+def test_every_check_before_a_timed_run_is_compiled_ahead(benchmark_module, monkeypatch, tmp_path, contender):
+    """Left to the run, in128's 29 float32 kernels would be compiled one by one, within its time limit."""
+    training, checked = benchmark_module("train_throughput"), []
+    monkeypatch.setattr(training.ahead, "kernel_jobs", lambda *_: [])
+    monkeypatch.setattr(Network, "check", lambda network, _, dtype: checked.append((network.config.precision, dtype)))
+    first, case = (training.Case("in128", name, 48, tmp_path) for name in ("ours", contender))
+    for listing in (*first.ahead(), *case.ahead()):
+        for job in listing():
+            job()
+    ahead = set(checked)
+    checked.clear()
+    trainer = SimpleNamespace(ranks=Ranks(), evaluates=contender == "warm start" or case.config.eval.held_out_images)
+    Trainer._check_kernels(trainer, network_of(case.config), SimpleNamespace(dtype=torch.bfloat16))
+    assert checked and set(checked) <= ahead
+
+
+def test_a_baseline_that_cudnn_finds_no_memory_for_is_halved_and_not_lost(benchmark_module):
+    fits = benchmark_module("train_throughput")._fits
+    assert not fits(Mock(side_effect=RuntimeError("FIND was unable to find an engine to execute this computation")))
+    assert not fits(Mock(side_effect=[None, torch.OutOfMemoryError("CUDA out of memory.")]))
+    with pytest.raises(RuntimeError, match="illegal"):
+        fits(Mock(side_effect=RuntimeError("CUDA error: an illegal memory access was encountered")))
 
 
 def test_likelihood_is_timed_at_the_commands_precision(benchmark_module, monkeypatch):
@@ -135,11 +167,12 @@ def run_parts(benchmark_module, monkeypatch, tmp_path):
         monkeypatch.setattr(gpu_report, "PARTS", parts)
         monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.2)
         monkeypatch.setattr(gpu_report, "LEAST_SECONDS", 1)
-        monkeypatch.setattr(gpu_report.signal, "signal", lambda *_: None)
         monkeypatch.setattr(sys, "argv", ["gpu_report", "--out", str(tmp_path), "--rehearse", "--budget", str(budget)])
         return gpu_report.main(), json.loads((tmp_path / "report.json").read_bytes())
 
-    return run
+    before = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, before)
 
 
 def leaving(name, **left_out):
@@ -169,6 +202,19 @@ def test_a_part_that_hangs_is_killed_with_its_children(run_parts, tmp_path):
     size = os.path.getsize(beats)
     time.sleep(0.3)
     assert os.path.getsize(beats) == size
+
+
+def test_an_interrupted_report_keeps_the_running_parts_results(run_parts, tmp_path):
+    """Were it killed instead, they would be left in the part's own file."""
+    pause = "import os, time; time.sleep(0.2); "
+    stop = f"assert os.path.exists({str(tmp_path / 'long.json')!r}); os.kill(os.getppid(), 15); "
+    try:
+        status, report = run_parts(60, long=f"{leaving('early')}{pause}{stop}time.sleep(9)", later=leaving("late"))
+    except KeyboardInterrupt:
+        pytest.fail("no report was written")
+    assert (status, report["headline"]) == (1, {"early": 1})
+    assert [part["status"] for part in report["parts"]] == ["interrupted", "left out: no time"]
+    assert {file.stem for file in tmp_path.iterdir()} == {"report"}
 
 
 def test_an_earlier_report_is_not_overwritten(run_parts, tmp_path):
