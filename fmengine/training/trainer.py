@@ -217,13 +217,17 @@ class Trainer:
         row = self._training_row(step)
         # Sampling from diverged weights may fail, and would then hide the cause.
         if self.evaluates and self._evaluation_is_due(step) and not self.trend.steps_diverged:
-            field = build_field(self._ema(step), self.ranks.device, network=self.own)
-            row |= self._held_out_loss(field)
-            if self.on_evaluate:
-                row |= {name: float(value) for name, value in self.on_evaluate(field, step).items()}
+            row |= self._evaluate(step)
+            gc.collect()  # an exception caught in a library leaves a cycle, which would keep the field's weights
         self._log(row)
         self.terminal.show(row)
         self.timed_since = (step, time.perf_counter())
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        field = build_field(self._ema(step), self.ranks.device, network=self.own)
+        scores = self._held_out_loss(field)
+        theirs = self.on_evaluate(field, step) if self.on_evaluate else {}
+        return scores | {name: float(value) for name, value in theirs.items()}
 
     def _log(self, row: Row) -> None:
         self.ranks.on_first_rank(lambda: self.logbook.add(row))
