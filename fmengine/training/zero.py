@@ -294,7 +294,13 @@ class _GradientSums:
 
     def _take(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        self._arrived[self._homes[parameter]][parameter], parameter.grad = parameter.grad, None
+        home = self._homes[parameter]
+        if home >= self._open or parameter in self._arrived[home]:  # its bucket may have left
+            raise FmengineError(
+                "The loss gives a weight its gradient in several backward passes. Call torch's checkpoint with "
+                "use_reentrant=False, and take any inner derivative with torch.autograd.grad, not backward()."
+            )
+        self._arrived[home][parameter], parameter.grad = parameter.grad, None
         while self._open and len(self._arrived[self._open - 1]) == len(self._buckets[self._open - 1].sums):
             self._finish_bucket()
 

@@ -10,6 +10,7 @@ import torch
 from jobs import MLP, small, stage
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from fmengine import FmengineError, load_config
 from fmengine.data import Batch
@@ -176,3 +177,19 @@ def test_evaluations_kernels_are_checked_before_step_1_and_fp32_is_never_tf32(tm
     first_step, tf32_in_evaluation, tf32_afterwards = jobs.run(1, checks_and_tf32_by_first_step, config)
     assert first_step == ([*checked, "torch.float32"], precision == "bf16")
     assert (tf32_in_evaluation, tf32_afterwards) == (False, True)
+
+
+def train_on_two_reentrant_checkpoints(config):
+    def loss(network, x0, x1, t, cond):
+        x = x0.requires_grad_()
+        for _ in range(2):
+            x = x + checkpoint(network, x, t, use_reentrant=True)
+        return (x - x1).square().mean(1)
+
+    train(config, loss=loss)
+
+
+def test_a_weight_that_gets_two_gradients_in_one_pass_is_refused_and_does_not_lose_one(tmp_path):
+    config = small(tmp_path / "run", "precision=bf16", network=MLP)
+    with pytest.raises(FmengineError, match="use_reentrant=False"):
+        jobs.run(1, train_on_two_reentrant_checkpoints, config)
