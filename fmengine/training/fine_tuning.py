@@ -27,10 +27,10 @@ NETWORK_KEYS = (
 
 def with_network_of(config: Config, source: Config, name: str) -> Config:
     """The source's network and flow. A setting of the user's own that contradicts them is refused."""
-    size = config.data.image_size if config.states("data.image_size") else source.data.image_size
-    inherited = {key: source.value(key) for key in NETWORK_KEYS} | {"data.image_size": size}
+    data = (config if config.states("data.image_size") else source).data
+    inherited = {key: source.value(key) for key in NETWORK_KEYS} | {"data.image_size": data.image_size}
     if source.model.kind == "unet":  # at another size, attention stays on the same levels
-        levels = zip(*(source.model.level_sides(each) for each in (source.data.sides, _sides(size))), strict=True)
+        levels = zip(source.model.level_sides(source.data.sides), source.model.level_sides(data.sides), strict=True)
         inherited["model.attention_sizes"] = tuple(map(dict(levels).get, source.model.attention_sizes))
     for key, value in inherited.items():
         if config.states(key) and config.value(key) != value:
@@ -39,10 +39,6 @@ def with_network_of(config: Config, source: Config, name: str) -> Config:
                 "Leave it out: a fine-tune inherits its source's network and flow."
             )
     return changed(config, inherited | {"data.kind": source.data.kind})
-
-
-def _sides(size: int | tuple[int, int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else size
 
 
 def starting_weights(source: StoredModel, network: Network) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ H100_BYTES_PER_SECOND = 3.0e12
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunCost:
     parameters: int
     forward_flops_per_image: int
     train_flops_per_image: int
@@ -46,10 +46,10 @@ class Plan:
         return "\n".join([*(f"{name:<24}{text}" for name, text in lines.items()), "These are counts, not timings."])
 
 
-def make_plan(config: Config, own: nn.Module | None = None) -> Plan:
+def make_plan(config: Config, own: nn.Module | None = None) -> RunCost:
     cost, train = network_of(config, own).cost(), config.train
     seconds_an_image = cost.train_flops_per_image / H100_FLOPS + cost.non_matmul_bytes_per_image / H100_BYTES_PER_SECOND
-    return Plan(
+    return RunCost(
         parameters=cost.parameters,
         forward_flops_per_image=round(cost.forward_flops_per_image),
         train_flops_per_image=round(cost.train_flops_per_image),
