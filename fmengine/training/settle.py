@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fmengine.config import DATA_PATHS, FORMAT_VERSION, Config, ModelConfig, Units, changed
 from fmengine.config.schema import IMPORT_OPTIONS
-from fmengine.data import Checkerboard, Dataset, Summary, open_dataset, paired, summarise
-from fmengine.data.matching import class_labels, labelled_by, open_as_configured, open_for_model, reading_of
+from fmengine.data import Checkerboard, Dataset, Summary, paired, summarise
+from fmengine.data.matching import class_labels, labelled_by, open_as_configured, open_beside, open_for_model
 from fmengine.errors import FmengineError
 from fmengine.flow import Draws, condition_of, space_of
 from fmengine.flow.conditions import listed
@@ -152,7 +152,7 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
         changes["data.flip"] = False  # a mirrored wind would blow the wrong way
     if data.condition_path:
         size = (sides[0], sides[1]) if sides else None
-        conditions = open_dataset(data.condition_path, size, **reading_of(config))
+        conditions = open_beside(config, data.condition_path, size)
         if conditions.sample_shape[1:] and not sides:
             raise FmengineError("A table's rows take vectors as their condition, and data.condition_path holds images.")
         dataset = paired(dataset, conditions)
@@ -163,7 +163,8 @@ def _with_data(config: Config, given: Any, bound: Collection[str]) -> tuple[Conf
 def kind_of(dataset: Dataset) -> str:
     if dataset.encoder:
         return "latents"
-    return "table" if len(dataset.sample_shape) == 1 else "fields" if dataset.deep else "images"
+    channels, *sides = dataset.sample_shape
+    return "table" if not sides else "fields" if dataset.deep or channels not in (1, 3) else "images"
 
 
 def _measured(config: Config, dataset: Dataset) -> tuple[Config, Dataset, str]:
