@@ -36,7 +36,7 @@ import jpegs
 from fmengine.config import Config, load_config
 from fmengine.training import train
 from fmengine.training.plan import make_plan
-from workers import Plan, measure_all
+from workers import Listing, measure_all
 
 PAPER_BATCH_A_GPU = {"in128": 48, "in64": 128, "in32": 256, "cifar10": 128}
 BASELINES = {"stock": "torchcfm", "eager": "torchcfm", "tuned": "torchcfm", "dit": "diffusers"}
@@ -98,7 +98,7 @@ class Case:
     def timed_seconds(self) -> float:
         return 0 if self.rehearse else TIMED_SECONDS
 
-    def ahead(self) -> list[Plan]:
+    def ahead(self) -> list[Listing]:
         if self.contender in ("ours", "fp8"):
             check = partial(ahead.check_jobs, self.config, "fp8" if self.contender == "fp8" else "bf16")
             return [partial(ahead.kernel_jobs, self.config, "train", self.batch, torch.bfloat16), check]

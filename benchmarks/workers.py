@@ -20,7 +20,8 @@ import harness
 from harness import FAILED, OUT_OF_TIME, Report, Row
 
 Job = Callable[[], object]
-Plan = Callable[[], Sequence[Job]]  # lists jobs, which can take seconds itself
+Listing = Callable[[], Sequence[Job]]  # lists jobs, which can take seconds itself
+Plan = Listing  # until nfe_throughput.py has the new name
 
 MOST_WORKERS = 16  # each holds half a gigabyte of the GPU
 MOST_LEAKED_BYTES = 2**30  # of the GPU, which the next case would lack
@@ -35,7 +36,7 @@ class Case(Protocol):
     def needs(self) -> Sequence[str]:
         """Modules without which it is left out."""
 
-    def ahead(self) -> Sequence[Plan]:
+    def ahead(self) -> Sequence[Listing]:
         """Work that only fills caches on disk."""
 
     def measure(self) -> list[Row]: ...
@@ -104,8 +105,8 @@ def _serve(pipe: Connection) -> None:
             pipe.send_bytes(pickle.dumps((result, reusable)))
 
 
-def run_ahead(plans: Sequence[Plan], workers: Sequence[Worker], seconds: float) -> int:
-    """Run the plans' jobs side by side, the first plan's first, and count those done. A case makes up for the rest."""
+def run_ahead(listings: Sequence[Listing], workers: Sequence[Worker], seconds: float) -> int:
+    """Run the listed jobs side by side, the first listing's first, and count those done. A case does the rest."""
     deadline = time.monotonic() + seconds
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
@@ -122,7 +123,7 @@ def run_ahead(plans: Sequence[Plan], workers: Sequence[Worker], seconds: float) 
             idle.put(worker)
 
     with ThreadPoolExecutor(len(workers)) as threads:
-        listed = threads.map(attempt, plans)
+        listed = threads.map(attempt, listings)
         results = threads.map(attempt, (job for found in listed for jobs in found for job in jobs))
         return sum(map(len, results))
 
@@ -133,7 +134,7 @@ def measure_all(report: Report, groups: Sequence[Sequence[C]], slow: bool) -> It
     with closing(Worker()) as worker:
         for group in groups:
             cases = [case for case in group if _has_what_it_needs(case, report)]
-            _prepare([plan for case in cases for plan in case.ahead()], worker, AHEAD_SHARE * report.seconds_left)
+            _prepare([listing for case in cases for listing in case.ahead()], worker, AHEAD_SHARE * report.seconds_left)
             for case in cases:
                 began, limit = time.monotonic(), math.inf if slow else CASE_SECONDS
                 try:
@@ -153,14 +154,14 @@ def _has_what_it_needs(case: Case, report: Report) -> bool:
     return not missing
 
 
-def _prepare(plans: Sequence[Plan], worker: Worker, seconds: float) -> None:
+def _prepare(listings: Sequence[Listing], worker: Worker, seconds: float) -> None:
     """Nothing is timed meanwhile, and the helpers have ended before anything is."""
-    if plans and seconds > 0:
+    if listings and seconds > 0:
         began = time.monotonic()
         count = min(MOST_WORKERS, len(os.sched_getaffinity(0))) if harness.ON_GPU else 0
         worker.start()
         with ExitStack() as stack:
             # On a GPU the worker itself takes no job: cuDNN would keep the algorithms that it had picked there untimed.
             helpers = [stack.enter_context(closing(Worker())) for _ in range(count)] or [worker]
-            done = run_ahead(plans, helpers, seconds)
+            done = run_ahead(listings, helpers, seconds)
         print(f"Ahead: {done} jobs on {len(helpers)} cores, {time.monotonic() - began:.0f} s", flush=True)
