@@ -1,9 +1,11 @@
 """Runs functions as the ranks of a CPU job, forked from a server that has already imported torch and DeepSpeed."""
 
 import gc
+import hashlib
 import json
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import time
@@ -17,6 +19,10 @@ import numpy as np
 import torch
 
 from fmengine import FmengineError, load_config
+from fmengine.config import DATA_PATHS
+from fmengine.files import cache_folder, replacing
+from fmengine.models import network as networks
+from fmengine.models.cost import count_cost
 from fmengine.store import RunFolder
 from fmengine.training import Learner, TrainingStopped, train
 
@@ -31,7 +37,9 @@ ENVIRONMENT = {
 _PRELOAD = [
     "jobs",
     "pytest",
-    "fmengine.training",
+    "fmengine.api",
+    "fmengine.evaluation.plots",
+    "scipy.optimize",
     "torch.utils.tensorboard",
     "deepspeed.runtime.zero.muon.muon_optimizer",
 ]
@@ -123,9 +131,20 @@ class Running:
         return [self.outcome(rank) for rank in range(len(self.processes))]
 
 
+def _cost_counted_once(config):
+    """Counting is most of a short job's time, so the session's jobs share their counts."""
+    left_out = {"output_dir": True, "train": True, "eval": True, "deepspeed": True, "data": set(DATA_PATHS)}
+    file = cache_folder("costs") / hashlib.sha256(config.model_dump_json(exclude=left_out).encode()).hexdigest()
+    if not file.exists():
+        with replacing(file) as draft:
+            draft.write_bytes(pickle.dumps(count_cost(config)))
+    return pickle.loads(file.read_bytes())
+
+
 def _rank(environment, pipe, work, arguments):
     os.environ.update(environment)
     gc.freeze()  # or the collection that ends each run would walk all of torch, for half a second
+    networks.count_cost = _cost_counted_once
     try:
         pipe.send(work(*arguments))
     except FmengineError as error:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import jobs
 import psutil
 import pytest
-from jobs import small
+from jobs import MLP, small
 
 from fmengine.store import read_model
 
@@ -65,7 +65,7 @@ def test_two_deepspeed_nodes_train_as_one_job(tmp_path):
     ids=["deepspeed", "torchrun"],
 )
 def test_ranks_save_and_exit_when_their_launcher_dies(tmp_path, launcher, number):
-    settings = jobs.settings(tmp_path / "run", "train.steps=1000000", "train.checkpoint_every=1000000")
+    settings = jobs.settings(tmp_path / "run", "train.steps=1000000", "train.checkpoint_every=1000000", network=MLP)
     metrics, output = tmp_path / "run" / "metrics.jsonl", tmp_path / "log"
     with launched([*launcher, f"--master_port={jobs.free_port()}"], settings, output) as process:
         jobs.wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.stat().st_size))

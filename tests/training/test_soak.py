@@ -30,7 +30,7 @@ def kill_once(config, folder, draw, moment):
             jobs.wait_until(lambda: folder.metrics.read_bytes().count(b"\n") >= rows)
         if moment == "writing":
             jobs.wait_until(lambda: drafts() - old_drafts)
-        time.sleep(draw.uniform(0, {"writing": 0.005, "training": 0.1, "starting": 1.0}[moment]))
+        time.sleep(draw.uniform(0, {"writing": 0.005, "training": 0.1, "starting": 0.4}[moment]))
         job.processes[0 if moment == "writing" else draw.randrange(2)].kill()
     return bool(drafts() - old_drafts)
 
