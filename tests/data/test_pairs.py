@@ -4,8 +4,12 @@ import torch
 from image_files import encoded, noise, write
 from PIL import Image
 
+from fmengine.config import load_config
 from fmengine.data import open_dataset, paired, prepare, read_batches, training_batches
+from fmengine.data.matching import open_for_model
 from fmengine.errors import FmengineError
+from fmengine.training.recipe import recipe_for
+from fmengine.training.settle import settle
 
 IMAGES = noise(8, 4, 6, 3)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -77,3 +81,40 @@ def test_rows_that_cannot_match_are_refused(tmp_path):
     pairs = paired(*map(open_dataset, sources))
     with pytest.raises(FmengineError, match="cannot be read"), training_batches(pairs, seed=0, batch_size=1) as batches:
         next(batches)
+
+
+@pytest.mark.parametrize(
+    ("samples", "conditions", "axes"),
+    [
+        ((2, 8, 4), (16, 8, 4), "CHW"),  # by itself, the second would pass for HWC
+        ((4, 4, 4), (4, 4, 4), "CHW"),
+        ((8, 8), (1, 8, 8), "HW"),
+        ((8, 8), (8, 8), None),
+    ],
+)
+def test_conditions_and_held_out_arrays_are_read_in_the_models_shape(tmp_path, samples, conditions, axes):
+    x, cond = (np.random.default_rng(0).normal(size=(5, *shape)) for shape in (samples, conditions))
+    np.save(tmp_path / "cond.npy", cond)
+    settings = [f"data.condition_path={tmp_path / 'cond.npy'}", *[f"data.axes={axes}"] * bool(axes)]
+    settled = settle(load_config("tiny", settings), dataset=x)
+    for pairs in (settled.dataset, open_for_model(settled.config, x[:3], cond[:3])):
+        (batch,) = read_batches(pairs, range(3), 3)
+        assert np.array_equal(batch.x.movedim(-1, 1).flatten(), x[:3].ravel())
+        assert np.array_equal(batch.condition.movedim(-1, 1).flatten(), cond[:3].ravel())
+
+
+@pytest.mark.parametrize(("pattern", "is_doubtful"), [("{}.png", True), ("{:02}.png", False)])
+def test_rows_matched_to_files_out_of_their_numeric_order_are_pointed_out(tmp_path, caplog, pattern, is_doubtful):
+    files = open_dataset(folder(tmp_path, [pattern.format(number) for number in (2, 9, 10)], IMAGES[:3]))
+    paired(files, open_dataset(np.eye(3)))
+    assert ("'10.png' comes before '2.png'" in caplog.text) == is_doubtful
+
+
+def test_8_bit_samples_of_five_channels_are_fields_and_such_conditions_stay_pixels(tmp_path):
+    np.save(file := tmp_path / "bands.npy", noise(4, 8, 8, 5))
+    settled = settle(recipe_for([f"data.path={file}", f"data.condition_path={file}"]))
+    assert (settled.config.data.kind, settled.dataset.deep, settled.config.data.condition.units) == (
+        "fields",
+        True,
+        None,
+    )
