@@ -41,7 +41,7 @@ class Basis:
         self.bands, self._shape = bands, like.shape[1:]
         self.band = like.new_zeros(1, self._shape.numel(), dtype=torch.int64)
         """[colours, places]: each coefficient's."""
-        self.count, self.colours = bands.count if bands else 1, like.new_ones(1, 1, dtype=torch.float64)
+        self.count = bands.count if bands else 1
         if bands is None:
             return
         if len(self._shape) != 3 or self._shape[0] != len(bands.colours):

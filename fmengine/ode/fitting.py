@@ -34,24 +34,26 @@ _NUMBERS_A_WEIGHT = 16  # a ring with fewer is joined to the next, or its weight
 _MOST_CHANNELS, _LONGEST_SIDE = 256, 2048  # beyond these, the matrices of the bands would be a cost
 
 
-class _Grid(NamedTuple):
-    """A family of grids."""
+class _Design(NamedTuple):
+    """All but the weights."""
 
-    ends: int
+    ends: int = 3
     """0 to 4: how much the times crowd towards both ends."""
-    tilt: int
+    tilt: int = 0
     """Each unit moves them a little towards the noise."""
-    leaps: bool
+    leaps: bool = True
     """Whether the first slope is taken after a move. At pure noise it says little that x0 does not."""
+    banded: bool = False
+    """Cosines suit photographs, and not all that has their shape."""
 
-    def times(self, span: Span, steps: int) -> np.ndarray:
+    def grid(self, span: Span, steps: int) -> np.ndarray:
         times = span.grid(steps + self.leaps, shift=1.25**self.tilt, cosine=self.ends / 4)
         return times if self.leaps else np.append(span.start, times)
 
-    def neighbours(self) -> list["_Grid"]:
+    def neighbours(self, has_bands: bool) -> list["_Design"]:
         ends = [self._replace(ends=ends) for ends in (self.ends - 1, self.ends + 1) if 0 <= ends <= 4]
         tilts = [self._replace(tilt=tilt) for tilt in (self.tilt - 1, self.tilt + 1) if abs(tilt) <= 10]
-        return [*ends, *tilts, self._replace(leaps=not self.leaps)]
+        return [*ends, *tilts, self._replace(leaps=not self.leaps), self._replace(banded=has_bands != self.banded)]
 
 
 class SolverFitter:
@@ -88,40 +90,47 @@ class SolverFitter:
         """Plain data, ready for JSON, which `solve` and `Integrator` take as their solver."""
         steps = _steps(self._flow.field, nfe)
         with self._flow.scope():
-            grid = self._best_grid(steps)
-            bands, weights, error = self._fit_weights(grid, samples.count(self._rows))
-        if error == math.inf:
+            solver, _ = self._fit(self._best_design(steps), steps, samples.count(self._rows))
+        if solver is None:
             raise FmengineError(f"In {steps} steps the samples stray to where the field is not finite. Raise nfe.")
-        return FittedSolver(version=2, nfe=int(nfe), grid=grid.tolist(), weights=weights, bands=bands).model_dump()
+        return solver.model_dump()
 
-    def _best_grid(self, steps: int) -> np.ndarray:
-        """Climb through the family, fitting each member to a few of the samples."""
-        count = max(_SEARCH_SAMPLES, _SEARCH_ELEMENTS // self._frames[0, 0].numel())
+    def _best_design(self, steps: int) -> _Design:
+        """Climb from one to the next, fitting each to a few of the samples."""
+        count, has_bands = max(_SEARCH_SAMPLES, _SEARCH_ELEMENTS // self._frames[0, 0].numel()), self._watched.is_image
 
         @functools.cache
-        def error(member: _Grid) -> float:
-            return self._fit_weights(member.times(self._span, steps), count)[2]
+        def error(design: _Design) -> float:
+            return self._fit(design, steps, count)[1]
 
-        best, previous = _Grid(ends=3, tilt=0, leaps=True), None
+        best, previous = _Design(banded=has_bands), None
         while best != previous:
-            previous, best = best, min([best, *best.neighbours()], key=error)
-        return best.times(self._span, steps)
+            previous, best = best, min([best, *best.neighbours(has_bands)], key=error)
+        return best
 
-    def _fit_weights(self, grid: np.ndarray, count: int) -> tuple[Bands | None, list[list[list[float]]], float]:
-        """The bands and weights for this grid on the first `count` samples, and their RMS error at the end."""
-        rows, watched = samples.window(self._rows, 0, count), self._watched
-        x = rows["x"].clone()
-        basis = Basis(bands := watched.bands(self._frames[-1, :count], weights=len(grid) - 1), x)
-        terms = x.new_empty(len(grid) - 1, len(x), *basis.band.shape)
+    def _fit(self, design: _Design, steps: int, count: int) -> tuple[FittedSolver | None, float]:
+        """On the first `count` samples, with their RMS error at the end."""
+        rows, watched, data = samples.window(self._rows, 0, count), self._watched, self._frames[-1, :count]
+        grid, x = design.grid(self._span, steps), rows["x"].clone()
+        basis = Basis(bands := watched.bands(data, weights=steps + 1) if design.banded else None, x)
+        if bands:
+            colours, band = basis.colours, basis.band[:, watched.places]
+        else:
+            colours, band = torch.eye(data.shape[1]).to(x.device, torch.float64), torch.zeros_like(data[0]).long()
+        terms, seen = x.new_empty(steps + 1, len(x), *basis.band.shape), []
         weights: list[list[list[float]]] = []
         for move, (t, t_next) in enumerate(zip(grid[:-1].clip(*self._span.bounds(x.dtype)), grid[1:], strict=True)):
-            terms[move] = basis.split(self._slopes(rows | {"x": x}, t) if move else x)
-            if not terms[move].isfinite().all():
-                return bands, weights, math.inf
-            known, gap = terms[: move + 1], basis.colours @ (self._reference(t_next, count) - watched(x)).double()
-            weights.append(_least_squares(watched.among(known), gap, basis.band[:, watched.places], basis.count))
-            x += basis.weigh(known, x.new_tensor(weights[-1]))
-        return bands, weights, (self._frames[-1, :count] - watched(x)).square().mean().sqrt().item()
+            term = self._slopes(rows | {"x": x}, t) if move else x
+            if not term.isfinite().all():
+                return None, math.inf
+            terms[move] = basis.split(term)
+            seen.append(colours @ watched(term).double())
+            gap = colours @ (self._reference(t_next, count) - watched(x)).double()
+            weights.append(_least_squares(torch.stack([*seen, gap]), band, basis.count))
+            x += basis.weigh(terms[: move + 1], x.new_tensor(weights[-1]))
+        nfe = steps * evaluations_per_call(self._flow.field)
+        solver = FittedSolver(version=2, nfe=nfe, grid=grid.tolist(), weights=weights, bands=bands)
+        return solver, (data - watched(x)).square().mean().sqrt().item()
 
     def _slopes(self, rows: samples.Rows, t: float) -> Tensor:
         slopes = torch.empty_like(rows["x"])
@@ -145,7 +154,8 @@ class _Watched:
     def __init__(self, x0: Tensor) -> None:
         channels, *sides = x0.shape[1:] or [1]
         bands, self._edges = None, []
-        if len(sides) == 2 and channels <= _MOST_CHANNELS and max(sides) <= _LONGEST_SIDE:
+        self.is_image = len(sides) == 2 and channels <= _MOST_CHANNELS and max(sides) <= _LONGEST_SIDE
+        if self.is_image:
             octaves = np.arange(0.5, _RINGS_AN_OCTAVE * math.log2(max(sides) + 1)) / _RINGS_AN_OCTAVE
             self._edges = ((2**octaves - 1) / max(sides)).tolist()
             bands = Bands(colours=np.eye(channels).tolist(), edges=self._edges)
@@ -160,15 +170,10 @@ class _Watched:
 
     def __call__(self, x: Tensor) -> Tensor:
         """[N, channels, watched places]"""
-        return self.among(self._basis.split(x))
+        return self._basis.split(x)[..., self.places] * self._scale
 
-    def among(self, coefficients: Tensor) -> Tensor:
-        return coefficients[..., self.places] * self._scale
-
-    def bands(self, data: Tensor, weights: int) -> Bands | None:
+    def bands(self, data: Tensor, weights: int) -> Bands:
         """As many as these watched samples can settle so many weights for."""
-        if not self._basis.bands:
-            return None
         edges: list[float] = []
         waiting = 0
         for places, edge in zip(self._places_in_rings.tolist(), [*self._edges, math.inf], strict=True):
@@ -195,14 +200,14 @@ def _steps(field: Field, nfe: int) -> int:
     return steps
 
 
-def _least_squares(terms: Tensor, target: Tensor, band: Tensor, bands: int) -> list[list[float]]:
-    """[terms, bands], for terms [terms, N, colours, places].
+def _least_squares(numbers: Tensor, band: Tensor, bands: int) -> list[list[float]]:
+    """[terms, bands], from [the terms and then the target, N, colours, places].
 
     Successive slopes are nearly parallel. What tells them apart only at the level of rounding is left unused.
     """
-    weights = np.zeros((len(terms), bands))
+    weights = np.zeros((len(numbers) - 1, bands))
     for number in band.unique().tolist():
-        rows = torch.cat([terms[:, :, band == number].flatten(1).double(), target[:, band == number].view(1, -1)])
+        rows = numbers[:, :, band == number].flatten(1)
         gram, products = np.split((rows[:-1] @ rows.T).cpu().numpy(), [-1], axis=1)
         norms = np.sqrt(gram.diagonal()).clip(min=1e-100)
         scaled = np.linalg.lstsq(gram / norms / norms[:, None], products[:, 0] / norms, rcond=1e-10)[0]

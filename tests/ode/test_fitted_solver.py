@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from ode_fields import Mixture, noise, rotated, rotation
-from scipy.fft import dctn, idctn
+from scipy.fft import dctn, fftn, idctn, ifftn
 
 from fmengine import FmengineError, solve
 from fmengine.ode import Integrator, SolverFitter, fit_solver
@@ -21,37 +21,41 @@ BANDED = {
 
 
 class Texture:
-    """The OT field of Gaussian images that repeat at their edges, with a photograph's spectrum and alike channels."""
+    """The OT field of Gaussian images with a photograph's spectrum and alike channels, which may wrap around."""
 
-    def __init__(self, height, width):
-        radius = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.fftfreq(width))
-        self.grey, self.colour = 0.05 / (radius + 0.02), 0.005 / (radius + 0.02)
+    def __init__(self, height, width, wraps=False):
+        axes = [np.fft.fftfreq(side) if wraps else np.arange(side) / side / 2 for side in (height, width)]
+        self.grey = 0.05 / (np.hypot(axes[0][:, None], axes[1]) + 0.02)
+        self.forth, self.back = (fftn, ifftn) if wraps else (dctn, idctn)
 
     def filtered(self, x, gain):
-        waves = torch.fft.fft2(x)
-        grey = waves.mean(1, keepdim=True)
-        return torch.fft.ifft2(gain(self.grey) * grey + gain(self.colour) * (waves - grey)).real
+        waves = self.forth(x.numpy(), axes=(2, 3))
+        grey = waves.mean(1, keepdims=True)
+        return torch.tensor(self.back(gain(self.grey) * grey + gain(self.grey / 10) * (waves - grey), axes=(2, 3)).real)
 
     def __call__(self, x, t):
-        t = t.view(-1, 1, 1, 1)
+        t = t.view(-1, 1, 1, 1).numpy()
         return self.filtered(x, lambda std: (t * std**2 - (1 - t)) / ((t * std) ** 2 + (1 - t) ** 2))
 
     def error(self, x0, solver, **options):
         return (solve(self, x0, solver, **options).x - self.filtered(x0, lambda std: std)).norm() / x0.norm()
 
 
-@pytest.mark.parametrize(("count", "shape"), [(16, (3, 8, 12)), (2, (6, 32, 24))])
-def test_on_images_bands_beat_one_weight_for_all(count, shape):
-    field = Texture(*shape[1:])
+@pytest.mark.parametrize(
+    ("count", "shape", "wraps", "share"),
+    [(16, (3, 8, 12), False, 0.3), (2, (6, 32, 24), False, 0.5), (16, (3, 8, 12), True, 1.01)],
+)
+def test_bands_beat_one_weight_for_all_or_are_left_out(count, shape, wraps, share):
+    field = Texture(*shape[1:], wraps)
     training, unseen = noise(2, count, *shape)
-    flat = fit_solver(lambda x, t: field(x.view(-1, *shape), t).flatten(1), training.flatten(1), 4)
-    banded = json.loads(json.dumps(fit_solver(field, training, 4)))
+    flat = fit_solver(lambda x, t: field(x.view(-1, *shape), t).flatten(1), training.flatten(1), 3)
+    fitted = json.loads(json.dumps(fit_solver(field, training, 3)))
     assert flat["bands"] is None
-    assert field.error(unseen, banded) < field.error(unseen, flat) / 2 < field.error(unseen, "midpoint", nfe=8)
+    assert field.error(unseen, fitted) < share * field.error(unseen, flat) < field.error(unseen, "midpoint", nfe=6)
 
 
 def test_rings_are_joined_until_each_has_enough_numbers():
-    few, more = (fit_solver(Texture(4, 4), noise(count, 3, 4, 4), 2)["bands"]["edges"] for count in (3, 48))
+    few, more = (fit_solver(Texture(4, 4), noise(count, 3, 4, 4), 1)["bands"]["edges"] for count in (3, 48))
     assert len(few) == 0 and len(more) > 3
 
 

@@ -69,6 +69,18 @@ def test_replay_equals_eager_through_refills_shrinking_and_a_second_call(place, 
     assert graphed.graphs.replays > graphed.graphs.captures > 0 == eager.graphs.captures
 
 
+def test_replay_equals_eager_with_bands(place):
+    def field(x, t):
+        return x.flip(1).sin() * t.view(-1, 1, 1, 1)
+
+    x0, weights = noise(7, 2, 4, 6).to(place), [noise(terms, 4).tolist() for terms in (1, 2, 3, 4)]
+    bands = {"colours": [[0.6, 0.8], [-0.8, 0.6]], "edges": [0.5]}
+    fitted = {"version": 2, "nfe": 3, "grid": [0, 0.1, 0.2, 0.7, 1], "weights": weights, "bands": bands}
+    graphed, eager = (Integrator(field, fitted, batch_size=4, graphs=graphs) for graphs in (True, False))
+    assert_same(graphed(x0), eager(x0))
+    assert graphed.graphs.replays > graphed.graphs.captures > 0
+
+
 def test_graphs_are_kept_across_calls(place):
     integrator = METHODS["dopri5"](Swirl().to(place))
     captures = [integrator(*problem(place)) and integrator.graphs.captures for _ in range(4)]
