@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fmengine.data.dataset import Request
+from fmengine.data.dataset import ReadRequest
 from fmengine.data.decode import Unreadable
 from fmengine.data.folder import (
     LISTED,
@@ -52,7 +52,7 @@ def names_image(name: str) -> bool:
 
 
 def as_folders(
-    root: Path, members: Sequence[str], read_marker: Callable[[str], bytes | None], request: Request
+    root: Path, members: Sequence[str], read_marker: Callable[[str], bytes | None], request: ReadRequest
 ) -> tuple[Names, Labels]:
     """The order and classes that the members would have if they were unpacked. Of several splits, one is taken."""
     levels: dict[str, Level] = defaultdict(lambda: Level([], [], []))
@@ -91,7 +91,7 @@ class ZipFiles(ImageFiles):
     _KEPT = ("header_offset", "compress_size", "file_size", "compress_type", "CRC")
     _HEADER = struct.Struct("<26x2H")  # ends in the lengths of the name and the extra field, which follow it
 
-    def __init__(self, file: Path, request: Request) -> None:
+    def __init__(self, file: Path, request: ReadRequest) -> None:
         with zipfile.ZipFile(file) as archive:
             members = {name: info for info in archive.infolist() if not info.is_dir() and (name := self._name(info))}
             if any(info.flag_bits & 1 for info in members.values()):

@@ -15,7 +15,7 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 import torch
 
-from fmengine.data.dataset import PIXELS, Dataset, Reader, Request, Rows, spread, upload
+from fmengine.data.dataset import PIXELS, Dataset, Reader, ReadRequest, Rows, spread, upload
 from fmengine.data.labels import (
     NO_LABELS,
     Labels,
@@ -65,7 +65,7 @@ class Shard(NamedTuple):
 
 
 class ArrayDataset(Dataset):
-    def __init__(self, shards: Sequence[Shard], request: Request) -> None:
+    def __init__(self, shards: Sequence[Shard], request: ReadRequest) -> None:
         first = shards[0]
         self._files = [str(shard.file) for shard in shards if shard.file]
         source = first.file or "The array"
@@ -126,7 +126,7 @@ class ArrayDataset(Dataset):
         return values
 
 
-def axis_order(shape: tuple[int, ...], request: Request, source: object) -> str:
+def axis_order(shape: tuple[int, ...], request: ReadRequest, source: object) -> str:
     """What the axes after the first are: HWC, CHW, HW or D."""
     shape = (*shape, 1) if len(shape) == 1 else shape
     if len(shape) not in (2, 3, 4):
@@ -143,7 +143,7 @@ def axis_order(shape: tuple[int, ...], request: Request, source: object) -> str:
     return asked
 
 
-def _order_that_fits(shape: tuple[int, ...], request: Request) -> str | None:
+def _order_that_fits(shape: tuple[int, ...], request: ReadRequest) -> str | None:
     """The one that gives the channels asked for, or else the sides."""
     if len(shape) != 4:
         return "HW" if shape[1:] == request.sides and request.channels in (None, 1) else None
@@ -181,7 +181,7 @@ def channels_last(values: np.ndarray, axes: str) -> np.ndarray:
     return np.moveaxis(values, -3, -1) if axes == "CHW" else values
 
 
-def shape_asked(stored: tuple[int, ...], dtype: np.dtype, request: Request, source: object) -> tuple[int, ...]:
+def shape_asked(stored: tuple[int, ...], dtype: np.dtype, request: ReadRequest, source: object) -> tuple[int, ...]:
     """The `sample_shape` that samples stored as (H, W, C) or (D,) get, if they can be read as asked."""
     *sides, channels = stored
     if dtype.kind not in "biuf":
@@ -211,7 +211,7 @@ def _view_channels_last(array: StoredArray, axes: str) -> StoredArray:
     return replace(array, shape=channels_last(array.view(), axes).shape, view=lambda: channels_last(array.view(), axes))
 
 
-def _labels(shards: Sequence[Shard], request: Request) -> Labels:
+def _labels(shards: Sequence[Shard], request: ReadRequest) -> Labels:
     parts, class_names = [], shards[0].class_names
     for file, samples, labels, *_ in shards:
         if labels is None:
@@ -240,7 +240,7 @@ def read_npy(file: Path, choice: SplitChoice) -> Shard:
     return Shard(file, _open_npy(file), _open_npy(labels) if file.name == IMAGES and labels.exists() else None)
 
 
-def read_npz(file: Path, request: Request) -> Shard:
+def read_npz(file: Path, request: ReadRequest) -> Shard:
     keys = npz_keys(file)
     samples = _by_split(keys, (*SAMPLE_KEYS, "")) or ({None: keys[0]} if len(keys) == 1 else {})
     if not samples:

@@ -35,7 +35,7 @@ _skipping = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """How a source is to be read: `open_dataset`'s arguments, checked."""
 
     sides: tuple[int, int] | None

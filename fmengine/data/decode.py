@@ -20,7 +20,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from PIL.ImageFile import ImageFile as PillowFile
 
 from fmengine.data.arrays import axis_order, channels_last
-from fmengine.data.dataset import PIXELS, Request
+from fmengine.data.dataset import PIXELS, ReadRequest
 from fmengine.errors import FmengineError
 
 MOST_PIXELS = 80_000_000
@@ -252,7 +252,7 @@ def on_white(pixels: np.ndarray) -> np.ndarray:
 # TIFF pages
 
 
-def tiff_frames(file: IO[bytes], name: str, request: Request) -> list[Frame]:
+def tiff_frames(file: IO[bytes], name: str, request: ReadRequest) -> list[Frame]:
     """The samples of a TIFF that has several pages: one a page, unless its pages are channels. Else nothing."""
     import tifffile
 

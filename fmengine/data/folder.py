@@ -24,7 +24,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from fmengine.data.dataset import Request, are_few, spread
+from fmengine.data.dataset import ReadRequest, are_few, spread
 from fmengine.data.decode import SUFFIXES, UNSUPPORTED_SUFFIXES, Unreadable
 from fmengine.data.labels import (
     NO_LABELS,
@@ -212,7 +212,7 @@ def _folders_down_to(prefix: str) -> list[str]:
     return ["", *(prefix[: slash.end()] for slash in re.finditer("/", prefix))]
 
 
-def walk(tree: Tree, request: Request, prefix: str = "", refuse_splits: bool = True) -> Iterator[str]:
+def walk(tree: Tree, request: ReadRequest, prefix: str = "", refuse_splits: bool = True) -> Iterator[str]:
     """Paths from the root: each folder's own files, sorted, and then its subfolders'."""
     files, subfolders, markers = tree.scan(prefix)
     if markers and not request.as_version_1 and _is_output(tree, prefix, markers):
@@ -257,7 +257,7 @@ def _refuse_mixed_splits(folder: Path, subfolders: list[str], has_files: bool) -
         )
 
 
-def labelled(tree: Tree, names: Names, request: Request) -> tuple[Names, Labels]:
+def labelled(tree: Tree, names: Names, request: ReadRequest) -> tuple[Names, Labels]:
     """From a dataset.json if there is one, and else from the first level at which the folders part."""
     common = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[len(names) - 1])])
     prefix = f"{common}/" if common else ""

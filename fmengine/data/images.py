@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fmengine.data import dali
 from fmengine.data.arrays import shape_asked
-from fmengine.data.dataset import PIXELS, Dataset, Reader, Request, Rows, are_few, put_rows, spread, upload
+from fmengine.data.dataset import PIXELS, Dataset, Reader, ReadRequest, Rows, are_few, put_rows, spread, upload
 from fmengine.data.decode import (
     TIFF_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
@@ -55,7 +55,7 @@ class _ForDali(NamedTuple):
 class ImageDataset(Dataset):
     costly = True
 
-    def __init__(self, files: ImageFiles, request: Request) -> None:
+    def __init__(self, files: ImageFiles, request: ReadRequest) -> None:
         self._files, self._request = files, request
         self._decoders: dict[torch.device, dali.JpegDecoder | None] = {}
         self._dark: frozenset[int] = frozenset()

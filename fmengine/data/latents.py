@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fmengine.config import Encoder
 from fmengine.data.batches import Batch, read_batches
-from fmengine.data.dataset import Dataset, Reader, Request, Rows
+from fmengine.data.dataset import Dataset, Reader, ReadRequest, Rows
 from fmengine.data.labels import Labels
 from fmengine.errors import FmengineError
 from fmengine.ranks import Ranks
@@ -27,7 +27,7 @@ class LatentDataset(Dataset):
 
     encoder: Encoder
 
-    def __init__(self, rows: Dataset, encoder: Encoder, request: Request, source: object) -> None:
+    def __init__(self, rows: Dataset, encoder: Encoder, request: ReadRequest, source: object) -> None:
         channels, height, width = rows.sample_shape
         labels = Labels(rows.labels, rows.class_names, rows.why_unlabelled)
         super().__init__((channels // 4, height, width), labels, rows.dtype)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from fmengine.config import Encoder
 from fmengine.data.arrays import IMAGES, LABELS, ArrayDataset, read_npy
-from fmengine.data.dataset import Dataset, Request
+from fmengine.data.dataset import Dataset, ReadRequest
 from fmengine.data.latents import LatentDataset
 from fmengine.errors import FmengineError
 
@@ -75,7 +75,7 @@ def holds_latents(source: object) -> bool:
     return bool(contents and contents.encoder)
 
 
-def open_prepared(folder: Path, contents: Contents, request: Request) -> Dataset:
+def open_prepared(folder: Path, contents: Contents, request: ReadRequest) -> Dataset:
     for name in (IMAGES, LABELS) if contents.has_labels else (IMAGES,):
         if not (folder / name).is_file():
             raise FmengineError(f"{folder} lacks {name}. Copy the whole prepared set, or prepare it again.")

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from fmengine.data.arrays import LABEL_KEYS, SAMPLE_KEYS, axis_order, channels_last, shape_asked
-from fmengine.data.dataset import PIXELS, Dataset, Reader, Request, Rows, spread, upload
+from fmengine.data.dataset import PIXELS, Dataset, Reader, ReadRequest, Rows, spread, upload
 from fmengine.data.decode import Decoded, Unreadable, from_pillow
 from fmengine.data.images import finished
 from fmengine.data.labels import NO_LABELS, Labels, distinct, from_values, named
@@ -29,7 +29,7 @@ def as_array(values: Any) -> np.ndarray:
 class MapStyleDataset(Dataset):
     costly = True
 
-    def __init__(self, source: Any, request: Request) -> None:
+    def __init__(self, source: Any, request: ReadRequest) -> None:
         self._source, self._count, self._request = source, len(source), request
         self._title = f"The {type(source).__name__}"
         self._reading = threading.Lock()  # such a class is written for worker processes, not for threads

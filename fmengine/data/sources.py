@@ -20,7 +20,7 @@ from fmengine.config.schema import MOST_SIDE
 from fmengine.data.archives import ZipFiles, relative
 from fmengine.data.arrays import IMAGES, ArrayDataset, Shard, StoredArray, read_npy, read_npz
 from fmengine.data.cifar import find_batch_files, is_batch_file, read_archive, read_batch_files
-from fmengine.data.dataset import Dataset, Request
+from fmengine.data.dataset import Dataset, ReadRequest
 from fmengine.data.decode import SUFFIXES
 from fmengine.data.folder import FolderFiles, ImageFiles, Names, labelled, tree_on_disk, walk
 from fmengine.data.images import ImageDataset
@@ -73,7 +73,7 @@ def open_dataset(
             f"colour_profiles is convert or ignore, and axes HWC, CHW or HW: not {colour_profiles!r} and {axes!r}."
         )
     is_old = format_version == 1
-    request = Request(
+    request = ReadRequest(
         _sides(image_size),
         channels,
         SplitChoice(split, held_out),
@@ -112,7 +112,7 @@ def _sides(size: Any) -> tuple[int, int] | None:
     return sides[0], sides[1]
 
 
-def _open_object(source: Any, request: Request) -> Dataset:
+def _open_object(source: Any, request: ReadRequest) -> Dataset:
     if isinstance(source, Dataset):
         asked = request.for_deep_data() if source.deep else request
         channels, *sides = source.sample_shape
@@ -137,7 +137,7 @@ def _open_object(source: Any, request: Request) -> Dataset:
     )
 
 
-def _open_file(file: Path, request: Request) -> Dataset:
+def _open_file(file: Path, request: ReadRequest) -> Dataset:
     name = file.name.lower()
     if not file.exists():
         raise FmengineError(f"{file} does not exist. Give {_KINDS}.")
@@ -161,7 +161,7 @@ def _open_file(file: Path, request: Request) -> Dataset:
     raise FmengineError(f"{file} is not a data set that fmengine reads. Give {_KINDS}.")
 
 
-def _open_folder(folder: Path, request: Request) -> Dataset:
+def _open_folder(folder: Path, request: ReadRequest) -> Dataset:
     if contents := read_manifest(folder / MANIFEST):
         return open_prepared(folder, contents, request)
     if (folder / (MANIFEST + UNFINISHED)).exists():
@@ -186,13 +186,13 @@ def _open_folder(folder: Path, request: Request) -> Dataset:
     raise FmengineError(f"{folder} holds no images. {cure}.")
 
 
-def _shards(folder: Path, request: Request) -> list[Path]:
+def _shards(folder: Path, request: ReadRequest) -> list[Path]:
     tree = tree_on_disk(folder, {suffix[suffix.rfind(".") :] for suffix in (*TARS, PARQUET)})
     names = walk(tree, request, refuse_splits=False)
     return [folder / name for name in names if name.lower().endswith((*TARS, PARQUET))]
 
 
-def _open_shards(root: Path, files: Sequence[Path], request: Request) -> ImageFiles:
+def _open_shards(root: Path, files: Sequence[Path], request: ReadRequest) -> ImageFiles:
     """One split of the tar or parquet files under `root`, which may itself be the only one."""
     if len({file.name.lower().endswith(PARQUET) for file in files}) > 1:
         raise FmengineError(f"{root} holds both tar and parquet files. Keep each kind in a folder of its own.")

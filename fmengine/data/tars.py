@@ -21,7 +21,7 @@ import numpy as np
 from fmengine.data.archives import NAME_KEYS, NUMBER_KEYS, as_folders, member_name, names_image, read_at, relative
 from fmengine.data.arrays import unpack
 from fmengine.data.cache import identity, remove_idle
-from fmengine.data.dataset import Request
+from fmengine.data.dataset import ReadRequest
 from fmengine.data.decode import Unreadable
 from fmengine.data.folder import MARKERS, ImageFiles, Names, disk_failure, keep_labelled
 from fmengine.data.labels import NO_LABELS, Labels, distinct, named
@@ -49,7 +49,7 @@ class _Member(NamedTuple):
 class TarFiles(ImageFiles):
     """WebDataset's shards are read in their own order, and any other tar as the folder that it would unpack to."""
 
-    def __init__(self, root: Path, shards: Sequence[Path], request: Request) -> None:
+    def __init__(self, root: Path, shards: Sequence[Path], request: ReadRequest) -> None:
         self._shards = [shard.absolute() for shard in shards]
         self._unpacked: IO[bytes] | None = None
         self._compressed: set[int] = set()
