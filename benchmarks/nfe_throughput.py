@@ -27,7 +27,7 @@ from fmengine.config import load_config
 from fmengine.models.cost import Step
 from solving import equal_error, libraries, networks, on_cpu
 from solving.libraries import Job
-from workers import Case, Plan, measure_all
+from workers import Case, Listing, measure_all
 
 TASKS: tuple[Step, ...] = ("sample", "likelihood")
 THEIRS = {"flow_matching": libraries.flow_matching, "torchode": libraries.torchode}
@@ -59,7 +59,7 @@ class Timing:
         config = load_config(self.preset, harness.TOY_NETWORK if self.rehearse else [])
         return networks.setting_for(config, self.task, "eager" if self.rehearse else "inductor")
 
-    def ahead(self) -> list[Plan]:
+    def ahead(self) -> list[Listing]:
         setting = self.setting
         if self.network == "ours":
             return [partial(ahead.kernel_jobs, setting.config, self.task, self.batch, setting.dtype)]
@@ -107,7 +107,7 @@ class EqualError:
     def __str__(self) -> str:
         return "solvers and a student at equal error"
 
-    def ahead(self) -> list[Plan]:
+    def ahead(self) -> list[Listing]:
         """Training and the search time nothing, so they can be done beside the compiling."""
         return [partial(list, [self._search])]
 

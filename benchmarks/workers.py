@@ -21,7 +21,6 @@ from harness import FAILED, OUT_OF_TIME, Report, Row
 
 Job = Callable[[], object]
 Listing = Callable[[], Sequence[Job]]  # lists jobs, which can take seconds itself
-Plan = Listing  # until nfe_throughput.py has the new name
 
 MOST_WORKERS = 16  # each holds half a gigabyte of the GPU
 MOST_LEAKED_BYTES = 2**30  # of the GPU, which the next case would lack
