@@ -64,5 +64,5 @@ class _TwiceDifferentiable(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         if not differentiates_backward():
             return d_out, None, None, None
-        _, pull_back = torch.func.vjp(_unfused, *(each.to(d_out.dtype) for each in ctx.saved_tensors))
+        pull_back = torch.func.vjp(_unfused, *(each.to(d_out.dtype) for each in ctx.saved_tensors))[1]
         return d_out.detach(), *pull_back(d_out)
