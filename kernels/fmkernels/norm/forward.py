@@ -62,9 +62,8 @@ def _read_input(sources, x_bias, sizes, place, rows, mask, ALIGN: tl.constexpr):
     if residual_ptr is None:
         tile = load_tile(x_ptr, place.sample, rows, pixels, place.channel, x_channels, mask)
     else:
-        source, in_residual = rows, mask & (place.channel < x_channels)[None, :] & (residual_pixels > 0)
-        if residual_pixels != pixels:
-            source = halved(rows, width)
+        in_residual = mask & (place.channel < x_channels)[None, :] & (residual_pixels > 0)
+        source = tl.where(residual_pixels == pixels, rows, halved(rows, width))  # with an `if`, large tiles spill
         tile = _load_joined(x_ptr, skip_ptr, sizes, place, rows, mask, ALIGN)
         residual = load_tile(
             residual_ptr, place.sample, source, residual_pixels, place.channel, x_channels, in_residual
