@@ -1,6 +1,7 @@
 """Every fixed-step method as the same data, a `Schedule`, and the loop that follows one."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from fmkernels.ode import StageSums
 _PREDICTOR_SLOPES = 3
 _CORRECTOR_SLOPES = 4
 _STEPS_FOR_FULL_COSINE = 20  # with fewer, it would leave the middle too coarse
+_STEPS_FOR_FULL_ORDER = 10  # and twice as many under guidance
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,16 @@ class Schedule:
 
 
 @functools.lru_cache(maxsize=64)
-def build_schedule(method: Method, span: Span, steps: int, shift: float) -> Schedule:
+def build_schedule(method: Method, span: Span, steps: int, shift: float, guided: bool = False) -> Schedule:
     if method.tableau:
         return _runge_kutta(method.tableau, span.grid(steps, shift))
     # The method is weakest at the ends, with no history at one and no corrector at the other. That is also where an
     # image's field turns fastest: its largest components near the noise, its smallest near the data.
-    return _multistep(span.grid(steps, shift, cosine=min(1, steps / _STEPS_FOR_FULL_COSINE)))
+    grid = span.grid(steps, shift, cosine=min(1, steps / _STEPS_FOR_FULL_COSINE))
+    # Towards the data a flow pulls hard on whatever strays, and harder if guided. Over long steps a parabola through
+    # the slopes then overshoots, where a line does not.
+    is_coarse = span.from_noise and steps < _STEPS_FOR_FULL_ORDER * (1 + guided)
+    return _multistep(grid, linear_from=math.ceil(steps / 2) if is_coarse else steps)
 
 
 def _runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
@@ -56,7 +62,7 @@ def _runge_kutta(tableau: Tableau, grid: np.ndarray) -> Schedule:
     return Schedule(grid, grid[:-1, None] + sizes * tableau.nodes, sizes[:, None] * np.diff(rows, axis=0, prepend=0))
 
 
-def _multistep(grid: np.ndarray) -> Schedule:
+def _multistep(grid: np.ndarray, linear_from: int) -> Schedule:
     """Adams–Bashforth, with an Adams–Moulton corrector that costs no evaluation.
 
     The slope at a predicted point first corrects the step that led there, then helps to predict the next. The first
@@ -71,7 +77,7 @@ def _multistep(grid: np.ndarray) -> Schedule:
             corrected = _quadrature(known[-_CORRECTOR_SLOPES:], grid[step - 1], grid[step])
             row[-len(corrected) :] += corrected
             row[-len(predicted) - 1 : -1] -= predicted
-        predicted = _quadrature(known[-_PREDICTOR_SLOPES:], grid[step], grid[step + 1])
+        predicted = _quadrature(known[-_PREDICTOR_SLOPES if step < linear_from else -2 :], grid[step], grid[step + 1])
         row[-len(predicted) :] += predicted
     return Schedule(grid, grid[:-1, None], weights)
 

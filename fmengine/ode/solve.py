@@ -49,7 +49,9 @@ class Driver:
         self._evaluations_per_call: int = evaluations_per_call(flow.field)
         self._steps = options.frames - 1 if options.adaptive else options.grid_steps(self._evaluations_per_call)
         if schedule is None and options.method.runs_in == "fixed":
-            schedule = build_schedule(options.method, flow.span, self._steps, options.shift)
+            schedule = build_schedule(
+                options.method, flow.span, self._steps, options.shift, self._evaluations_per_call > 1
+            )
         self._schedule = schedule
         self._built_for: object = None
         self._latest_stream: object = None

@@ -36,16 +36,16 @@ def test_each_fixed_solver_shows_its_order(solver, order, ends, shift):
     assert fitted_order(steps, errors) == pytest.approx(order, rel=0.08)
 
 
-@pytest.mark.parametrize("nfe", [20, 40])
-def test_multistep_beats_midpoint_on_a_gaussian_with_an_images_spectrum(nfe):
-    spread = 8 / torch.arange(1.0, 769.0, dtype=torch.float64)
+@pytest.mark.parametrize(("nfe", "fall", "share"), [(20, 1, 0.6), (40, 1, 0.6), (4, 2, 0.9)])
+def test_multistep_beats_midpoint_on_a_gaussian_with_an_images_spectrum(nfe, fall, share):
+    spread = 8 ** (1 / fall) / torch.arange(1.0, 769.0, dtype=torch.float64) ** fall
 
     def field(x, t):
         t = t[:, None]
         return x * (t * spread**2 - (1 - t)) / ((t * spread) ** 2 + (1 - t) ** 2)
 
     ours, midpoint = (solve(field, spread[None] ** 0, name, nfe=nfe).x - spread for name in ("multistep", "midpoint"))
-    assert ours.norm() < 0.6 * midpoint.norm()
+    assert ours.norm() < share * midpoint.norm()
 
 
 def test_dopri5s_tableau_is_fifth_order(monkeypatch):
