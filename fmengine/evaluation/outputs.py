@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import shutil
 import tempfile
 import zipfile
@@ -96,7 +97,8 @@ def _write_folder(chunks: Iterable[Drawn], folder: Path, sampler: Sampler) -> No
 
 
 def _inside(name: str) -> Path:
-    """An archive's member may be called /a.png or ../a.png."""
+    """An archive's member may be called /a.png or ../a.png, and a row or a page a.tif#7."""
+    name = re.sub(r"(\.\w+)#(\d+)$", lambda found: f"-{int(found[2]):06d}{found[1]}", name)
     return Path(*(part for part in name.split("/") if part != ".."))
 
 

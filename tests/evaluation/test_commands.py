@@ -111,11 +111,13 @@ def test_super_resolution_from_small_files_and_from_originals(command, make_mode
     (tmp_path / "small" / "é").mkdir(parents=True)
     for name in ("a.png", "a.bmp", "é/b c.jpg"):
         Image.fromarray(originals[0, :4, :4]).save(tmp_path / "small" / name)
+    page = Image.fromarray(originals[0, :4, :4])
+    page.save(tmp_path / "small" / "pages.tif", append_images=[page], save_all=True)
     command("sample", model, "--images", tmp_path / "small", "--nfe", 2, "--out", tmp_path / "large")
     written = {
         str(file.relative_to(tmp_path / "large")): Image.open(file).size for file in (tmp_path / "large").rglob("*.png")
     }
-    assert written == dict.fromkeys(["a.png", "a-2.png", "é/b c.png"], (16, 16))
+    assert written == dict.fromkeys(["a.png", "a-2.png", "é/b c.png", "pages-000000.png", "pages-000001.png"], (16, 16))
 
 
 def test_likelihood_reports_how_it_was_measured(command, model, images):
