@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fmengine.config import Config
+from fmengine.errors import FmengineError
 from fmengine.evaluation.monitor import Monitor
 from fmengine.training import TrainingDiverged, train
 from fmengine.training.distill import student_config
@@ -53,6 +54,8 @@ def distill(
 
     `data` may also be what `fit` takes as its `dataset`. `network` is left as it is.
     """
+    if not isinstance(condition, str | Path | None):
+        raise FmengineError("condition must be a path, since a resumed run reads it again. Save it with numpy.save.")
     path, dataset = (data, None) if isinstance(data, str | Path) else (None, data)
     given = {"data.path": path, "data.condition_path": condition, "distill.guide": guide, "distill.guidance": guidance}
     given["distill.guidance_interval"] = guidance_interval and json.dumps(guidance_interval)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fmengine import rng
 from fmengine.config import DATA_PATHS, Config, changed, load_config, load_recipe
-from fmengine.config.reading import KEYS
+from fmengine.config.reading import KEYS, parse_override
 from fmengine.data import Dataset
 from fmengine.data.batches import SampleOrder, TrainingLoader
 from fmengine.data.dataset import Reader, Rows, upload
@@ -27,6 +27,7 @@ from fmengine.store.guides import guided, open_guide
 from fmengine.store.models import checked_field, no_velocity
 from fmengine.training.resume import refuse_changes
 from fmengine.training.settle import Settled, with_full_paths
+from fmengine.vae import Vae
 
 HARMLESS_LOSS = 0.1
 """On a nearly straight flow a student's loss begins near 0, so to rise this far is not to diverge."""
@@ -43,11 +44,16 @@ def student_config(run: str | Path, out: str | Path, overrides: Sequence[str] = 
         if not stored.is_student:
             raise FmengineError(f"{out} holds a run that is not a student. Distil into a new folder.")
         values = stored.model_dump()
+        if stored.data.encoder and teacher.config.data.encoder:  # an export's VAE moves with it
+            values["data"]["encoder"] = teacher.config.data.encoder
     else:
         values = teacher.config.model_dump(include={"data", "model", "flow", "begun_in_format"}) | _recipe(teacher)
         values["data"] |= {"held_out_path": None, "held_out_condition_path": None}
         values["model"] |= {"dropout": 0.0}  # the targets have no noise and never run out
     values["distill"] = values.get("distill", {}) | {"teacher": str(run)}
+    if dict(map(parse_override, overrides)).get("data.condition_path") and not teacher.config.data.condition:
+        cure = "Give its originals with --data" if teacher.config.model.low_resolution_size else "Leave out --condition"
+        raise FmengineError(f"{run} was not trained with data.condition_path. {cure}.")
     config = load_recipe(values | {"output_dir": str(out)}, overrides)
     if config.states("output_dir") or config.states("distill.teacher"):
         raise FmengineError("RUN and OUT name the teacher and the student. Leave out distill.teacher and output_dir.")
@@ -90,6 +96,8 @@ def settle_student(
             "export that it began with, or distil into a new folder."
         )
     _refuse_unsuitable(config, teacher, own)
+    if config.data.encoder and (config.eval.grid_images or config.eval.score_images):
+        Vae.of(config.data.encoder).check()  # now, and not at the first evaluation
     device = Ranks.connected().device
     precision = "fp32" if device.type == "cpu" or config.precision == "fp32" else "fp16"
     field = checked_field(teacher, device, precision, own, "reference" if config.kernels == "reference" else "auto")
@@ -111,7 +119,8 @@ def settle_student(
     lessons = Lessons(config, field, guide, conditions)
     text = f"Distilling {teacher.folder} into a student of 1 to {config.distill.most_nfe} evaluations"
     text += f", with guidance {config.distill.guidance:g} folded in" * (config.distill.guidance != 1)
-    text += f", on the conditions of {len(conditions):,} samples." if conditions else ". It needs no data."
+    text += f", on the conditions of {len(conditions):,} samples" if conditions else ". It needs no data"
+    text += f" in {config.data.condition_path}." if config.data.condition else "."
     return Settled(config, numbers, numbers, text, None if checkpoint else start.weights, lessons, lessons.jumps.loss)
 
 

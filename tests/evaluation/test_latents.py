@@ -129,6 +129,8 @@ def test_a_presets_transformer_keeps_its_tokens_and_resumes_and_its_student_deco
     assert fmengine.load(tmp_path / "run").config.model.patch_size == config.model.patch_size // 2
     quick = ["train.steps=1", "train.batch_size=2", "eval.grid_images=0", "eval.held_out_images=0"]
     fmengine.distill(fmengine.export(tmp_path / "run", tmp_path / "export"), tmp_path / "student", overrides=quick)
+    moved = (tmp_path / "export").rename(tmp_path / "moved")  # and its VAE with it
+    fmengine.distill(moved, tmp_path / "student", overrides=["train.steps=2"])
     assert fmengine.sample(fmengine.export(tmp_path / "student", tmp_path / "x"), n=1, nfe=1).x.shape == (1, 8, 12, 3)
 
 
@@ -163,6 +165,10 @@ def test_a_lost_vae_stops_training_before_it_starts_and_a_copy_will_do(root, tmp
         settle(config)
     monkeypatch.setenv("FMENGINE_VAE", str(root / "vae"))
     assert settle(config).config.sample_shape == (2, 4, 6)
+    monkeypatch.setenv("FMENGINE_VAE", str(tmp_path / "vae"))
+    with pytest.raises(FmengineError, match="FMENGINE_VAE"):
+        fmengine.distill(root / "run", tmp_path / "student", overrides=["train.steps=1", "train.batch_size=2"])
+    assert not (tmp_path / "student" / "checkpoints").exists()
 
 
 def test_what_does_not_fit_is_refused(root, model, tmp_path):

@@ -168,6 +168,8 @@ def test_what_a_student_cannot_do_is_refused(teacher, student, tmp_path):
         ("not a student", lambda: fmengine.distill(teacher, teacher)),
         ("distill.guidance was 2", lambda: fmengine.distill(teacher, student, guidance=3)),
         ("its teacher's", lambda: fmengine.distill(teacher, tmp_path / "out", overrides=["model.blocks=2"])),
+        ("Leave out --condition", lambda: fmengine.distill(teacher, tmp_path / "out", condition=images)),
+        ("must be a path", lambda: fmengine.distill(teacher, tmp_path / "out", condition=np.zeros((99, 2)))),
         ("its own loss", lambda: train(student_config(teacher, tmp_path / "out"), loss=print)),
     ]
     for message, attempt in refusals:
@@ -209,6 +211,9 @@ def test_conditions_are_read_from_the_runs_files_or_asked_for(tmp_path, kind):
     with pytest.raises(FmengineError, match=f"--{flag}"):
         fmengine.distill(export, tmp_path / "a", overrides=QUICK)
     moved = shutil.copy(source, tmp_path / f"moved{source.suffix}")
+    if kind == "super-resolution":
+        with pytest.raises(FmengineError, match="with --data"):
+            fmengine.distill(export, tmp_path / "a", overrides=QUICK, condition=moved)
     fmengine.distill(export, tmp_path / "a", overrides=QUICK, **{flag: moved})
     fmengine.distill(tmp_path / "teacher", tmp_path / "b", overrides=QUICK)
     jobs.assert_same_run(tmp_path / "a", tmp_path / "b")
