@@ -28,7 +28,7 @@ def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"
     train("digits", overrides=[*(overrides or []), *paths])
     sample(str(out), out / "samples.png", n=100, nfe=20, guidance=2.0, overwrite=True)
     likelihood(str(out), str(held_out), n=16, tol=1e-3)
-    student = fmengine.distill(out, out / "student", guidance=2.0, overrides=_student_settings(out))
+    student = fmengine.distill(out, _student_folder(out), guidance=2.0, overrides=_student_settings(out))
     solvers = ["euler", "midpoint", "multistep"]
     sweep(
         [str(out), str(student)],
@@ -45,6 +45,15 @@ def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"
     print(
         f"Look at {out / 'samples.png'}, {out / 'loss.png'}, {out / 'sweep' / 'sweep.png'} and {out / 'one-step.png'}."
     )
+
+
+def _student_folder(teacher: Path) -> Path:
+    """A teacher that has trained on since the last demo gets a new student, and the earlier one is kept."""
+    from fmengine.store import read_model
+
+    model, earlier = read_model(teacher), teacher / "student" / "config.json"
+    is_outdated = earlier.is_file() and fmengine.load_config(earlier).distill.teacher_checksum != model.checksum
+    return teacher / (f"student-{model.step}" if is_outdated else "student")
 
 
 def _student_settings(teacher: Path) -> list[str]:

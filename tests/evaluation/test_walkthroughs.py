@@ -26,6 +26,15 @@ def test_the_demo_trains_samples_scores_and_sweeps(command, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_demo_that_trains_on_teaches_another_student_and_keeps_the_first(command, tmp_path):
+    for steps in (2, 3, 3):
+        small = [f"train.steps={steps}", "data.image_size=4", "model.multipliers=[1]", "model.groups=8"]
+        command("demo", "--out", tmp_path, *(word for setting in small for word in ("--set", setting)))
+    first, second = (fmengine.load(run).config.distill.teacher_checksum for run in sorted(tmp_path.glob("student*")))
+    assert first != second == fmengine.load(tmp_path).checksum
+
+
+@pytest.mark.slow
 def test_the_demos_model_draws_the_digit_asked_for(command, tmp_path):
     from sklearn.svm import SVC
 
