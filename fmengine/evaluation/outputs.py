@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 import zipfile
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -84,11 +85,12 @@ def _write_npz(chunks: Iterable[Drawn], file: Path, sampler: Sampler) -> None:
 def _write_folder(chunks: Iterable[Drawn], folder: Path, sampler: Sampler) -> None:
     """Files are named after their conditions' files. Classes go into dataset.json, as in EDM's data sets."""
     space, given, labels = sampler.field.space, sampler.given, []
+    tries: Counter[Path] = Counter()
     folder.mkdir()
     for chunk in chunks:
         for index, one, name in itertools.zip_longest(chunk.indices.tolist(), chunk.x, _class_names(chunk, sampler)):
             source = given.name(index % len(given)) if given else None
-            file = _unused(folder / _inside(source or f"{index:06d}"), str(space.file_suffix))
+            file = _unused(folder / _inside(source or f"{index:06d}"), str(space.file_suffix), tries)
             file.parent.mkdir(parents=True, exist_ok=True)
             space.save(one, file)
             labels += [] if name is None else [[file.name, int(name) if name.isdecimal() else name]]
@@ -102,7 +104,10 @@ def _inside(name: str) -> Path:
     return Path(*(part for part in name.split("/") if part != ".."))
 
 
-def _unused(source: Path, suffix: str) -> Path:
-    """a.jpg and a.png both want to be a.png."""
-    numbered = (source.with_name(f"{source.stem}-{number}{suffix}") for number in itertools.count(2))
-    return next(file for file in itertools.chain([source.with_suffix(suffix)], numbered) if not file.exists())
+def _unused(source: Path, suffix: str, tries: Counter[Path]) -> Path:
+    """a.jpg and a.png both want to be a.png, as does each further sample of theirs. `tries` has the last number."""
+    file = wanted = source.with_suffix(suffix)
+    while file.exists():
+        tries[wanted] += 1
+        file = wanted.with_stem(f"{wanted.stem}-{tries[wanted] + 1}")
+    return file

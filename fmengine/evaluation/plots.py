@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
 
@@ -74,8 +76,7 @@ def plot_sweeps(sweeps: Mapping[str, Any], file: Path) -> None:
                 (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, marker=marker, markersize=size)
                 legend[_line_name(run, solver, len(sweeps)) if is_one else as_text(run)] = drawn
         axes.set(xlabel=_COSTS[cost], xscale="log", title=column)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_one or cost == "nfe" else (1,)))
-        _plain_numbers(axes.xaxis)
+        _span_costs(axes, [point[cost] for points in lines.values() for point in points], 8 if is_one else 5)
         axes.grid(alpha=0.3)
         if place % columns == 0:
             is_logarithmic = measure == "mse" and any(one["mse"] for points in lines.values() for one in points)
@@ -85,6 +86,18 @@ def plot_sweeps(sweeps: Mapping[str, Any], file: Path) -> None:
     if is_one:
         figure.suptitle(as_text(next(iter(sweeps))))
     save(figure, file)
+
+
+def _span_costs(axes: Axes, costs: Sequence[float], most_ticks: int) -> None:
+    """Alike in every column. matplotlib's own ticks may be too many to read, or none, on so short an axis."""
+    margin = max(1.2, math.sqrt(5.5 * min(costs) / max(costs)))  # any factor of 5 holds two of 1, 2 and 5
+    low, high = min(costs) / margin, max(costs) * margin
+    decades = 10.0 ** np.arange(math.floor(math.log10(low)), math.log10(high))
+    for candidates in (np.outer(decades, (1, 2, 5)), np.outer(decades, (1, 3)), decades, decades[::2]):
+        if len(ticks := candidates[(low <= candidates) & (candidates <= high)]) <= most_ticks:
+            break
+    axes.set(xticks=ticks, xlim=(low, high))
+    _plain_numbers(axes.xaxis)
 
 
 def _line_name(run: str, solver: str, runs: int) -> str:
@@ -109,12 +122,13 @@ def _plot_strip(family: Mapping[str, "Sweep"], space: Space, file: Path) -> None
             rows.setdefault(_line_name(run, point.setting.name, len(family)), {})[round(point.nfe)] = point.shown
     reference = next(iter(family.values())).shown
     columns = [*sorted({nfe for row in rows.values() for nfe in row}), math.inf]
+    height, width = space.decoded_shape[1:]
     figure, cells = panels(len(rows), len(columns), 0.5 * len(reference) + 0.1, 0.62)
     figure.set_size_inches(figure.get_size_inches() + (0.9, 0.25))  # for the names
     for axes, (solver, nfe) in zip(cells, itertools.product(rows, columns), strict=True):
         if (x := (rows[solver] | {math.inf: reference}).get(nfe)) is not None:
             axes.imshow(torch.cat(list(space.preview(x.nan_to_num())), dim=1).expand(-1, -1, 3).numpy(), aspect="equal")
-        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set(xticks=[], yticks=[], frame_on=False, box_aspect=height / width / len(reference))
         if nfe == columns[0]:
             axes.set_ylabel(solver, rotation=0, ha="right", va="center", fontsize=9)
     for axes, nfe in zip(cells, columns, strict=False):

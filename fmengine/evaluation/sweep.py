@@ -42,6 +42,7 @@ NFES = (4, 8, 12, 20, 40, 100)
 TOLERANCES = (1e-2, 1e-3, 1e-5)
 REFERENCE_NFE = 1000
 _SAMPLES_SHOWN = 3
+_REFERENCE_BYTES_HELD = 2**30
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ def sweep(
     require_counts(MOST_NFE, 2, reference_nfe=reference_nfe)
     require_counts(MOST_BATCH, batch_size=batch_size)
     runs, tolerances = _several(runs), _several(tol) or TOLERANCES
-    names, nfes = _several(solver), _several(nfe)
+    names, nfes = _several(solver), sorted(set(_several(nfe)))
+    if unasked := {"fitted", "student"}.intersection(names):
+        raise FmengineError(f"Fitted solvers and students are swept unasked. Leave out --solver {min(unasked)}.")
     weights = sorted(set(_several(guidance))) or [1.0]
     if is_scan := len(weights) > 1:
         if score_against is None or fit:
@@ -184,6 +187,7 @@ def _write_report(report: dict[str, Any], folder: Path) -> None:
 
 
 def _several(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers are no JSON
     return [] if value is None else [value] if isinstance(value, str | Path | int | float) else list(value)
 
 
@@ -250,8 +254,10 @@ def measure(
 
 
 def _measure_one(sampler: Sampler, setting: Setting, count: int, reference: "Reference") -> Point:
-    integrator, first = sampler.integrator(setting, count), sampler.start(range(min(count, sampler.batch_size)))
-    integrator.warm_up(first.x0, first.cond)  # before the clock starts
+    integrator = sampler.integrator(setting, count)
+    for size in {min(count, sampler.batch_size), count % sampler.batch_size} - {0}:  # each has a graph of its own
+        first = sampler.start(range(size))
+        integrator.warm_up(first.x0, first.cond)  # before the clock starts
 
     def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor, float]:
         start = sampler.start(chunk)
@@ -295,6 +301,7 @@ class Reference:
         velocity = torch.cat([model(one.x0, t, one.cond) for model in models])
         identity = digest(sampler.velocity.state_dict() | {"velocity": velocity}), field.config.model, field.config.flow
         self._key = identity, field.precision, field.kernels, request.guidance, request.guidance_interval, nfe
+        self._held: dict[str, Tensors] = {}  # where no cache can be written, each setting would solve them all again
 
     def solve(self, start: Start, report: Report | None = None) -> Tensors:
         """`x` at the data end, and `straightness`: the distance from start to end over the distance travelled."""
@@ -307,4 +314,8 @@ class Reference:
             return {"x": x.reshape(start.x0.shape).cpu().contiguous(), "straightness": straightness.cpu()}
 
         inputs = {"x0": start.x0} | ({} if start.cond is None else {"cond": start.cond})
-        return cached("reference", (self._key, start.x0.shape, digest(inputs)), compute)
+        name = digest(inputs)
+        solved = self._held.get(name) or cached("reference", (self._key, start.x0.shape, name), compute)
+        if len(self._held) * start.x0.nbytes < _REFERENCE_BYTES_HELD:
+            self._held[name] = solved
+        return solved
