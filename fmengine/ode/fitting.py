@@ -88,7 +88,7 @@ class SolverFitter:
 
     def fit(self, nfe: int) -> dict[str, Any]:
         """Plain data, ready for JSON, which `solve` and `Integrator` take as their solver."""
-        steps = _steps(self._flow.field, nfe)
+        steps = fitted_steps(self._flow.field, nfe)
         with self._flow.scope():
             solver, _ = self._fit(self._best_design(steps), steps, samples.count(self._rows))
         if solver is None:
@@ -189,15 +189,15 @@ def fit_solver(
     field: Field, x0: Tensor, nfe: int, cond: Tensor | None = None, batch_size: int | None = None
 ) -> dict[str, Any]:
     """A solver of `nfe` evaluations for this field, fitted on the noise x0. Pass it to `solve` as the solver."""
-    _steps(field, nfe)  # refuse a bad budget before the references are paid for
+    fitted_steps(field, nfe)  # refuse a bad budget before the references are paid for
     return SolverFitter(field, x0, cond, batch_size).fit(nfe)
 
 
-def _steps(field: Field, nfe: int) -> int:
+def fitted_steps(field: Field, nfe: int) -> int:
     steps = Options("multistep", nfe=nfe).grid_steps(evaluations_per_call(field))
     if steps > _MOST_STEPS:
         raise FmengineError(f"A fitted solver takes at most {_MOST_STEPS} steps, not {steps}. Use multistep instead.")
-    return steps
+    return int(steps)  # nfe may be one of NumPy's
 
 
 def _least_squares(numbers: Tensor, band: Tensor, bands: int) -> list[list[float]]:

@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,11 @@ from PIL import Image
 
 import fmengine
 from fmengine import rng
+from fmengine.evaluation.fitted import fit_and_store, fitted_settings
+from fmengine.evaluation.plots import plot_sweeps
 from fmengine.evaluation.runtime import choose_precision, even_chunk_size
+from fmengine.evaluation.sampler import Request, Sampler, Setting
+from fmengine.evaluation.sweep import measure
 from fmengine.ranks import Ranks
 
 
@@ -219,6 +225,87 @@ def test_a_fitted_solver_is_stored_used_and_exported(command, make_model, tmp_pa
     retrained = make_model(seed=1)  # to the same step
     (retrained / "solvers.json").write_text((model / "solvers.json").read_text())
     assert "(multistep, 4 NFE" in command("sample", retrained, "--n", 1, "--nfe", 4, "--out", tmp_path / "c.png")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nfe": [4, 200]}, "at most 64"),
+        ({"nfe": [4, 5], "guidance": 2}, "Try 4 or 6"),
+        ({"solver": "fitted"}, "Leave out --solver fitted"),
+    ],
+)
+def test_a_fit_that_cannot_be_made_is_refused_before_any_solve(make_model, monkeypatch, options, message):
+    monkeypatch.setattr("fmengine.ode.SolverFitter", None)
+    with pytest.raises(fmengine.FmengineError, match=message):
+        fmengine.sweep(make_model("model.num_classes=3"), fit=True, **options)
+
+
+def test_a_solver_that_suits_only_its_own_samples_is_not_kept(as_trained, caplog):
+    sampler = Sampler(as_trained(lambda x, t: torch.sin(3 * x + t[:, None]), preset="checkerboard"), Request())
+    kept = []
+    for count in (1, 128, 1):
+        fit_and_store(sampler.field.folder, sampler, [6], count)
+        kept.append([setting.fitted for setting in fitted_settings(sampler)])
+    assert not kept[0] and kept[1] and kept[2] == kept[1] and caplog.text.count("--fit-n above 1,") == 2
+
+
+def test_a_fit_takes_as_many_samples_as_asked_from_one_image_to_enlarge(as_trained):
+    sizes = []
+    field = as_trained(lambda x, t, small: sizes.append(len(x)) or -x, "model.low_resolution_size=4")
+    fit_and_store(field.folder, Sampler(field, Request(conditions=np.zeros((1, 4, 4, 3), np.uint8))), [1], 7)
+    assert sizes[0] == 7
+
+
+def test_a_sweep_takes_numpys_numbers(make_model, tmp_path):
+    options = {"n": 2, "solver": "euler", "fit": True, "reference_nfe": 4}
+    report = fmengine.sweep(make_model(preset="checkerboard"), tmp_path, nfe=np.array([2, 2]), **options)
+    assert [point["setting"] for point in report["runs"]["model"]["points"]] == ["euler at 2 NFE", "fitted at 2 NFE"]
+
+
+def test_a_reference_is_solved_once_even_where_no_cache_can_be_written(as_trained, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FMENGINE_CACHE", str(tmp_path / "file"))
+    calls = []
+    sampler = Sampler(as_trained(lambda x, t: calls.append(t) or -x, preset="checkerboard"), Request())
+    measure(sampler, [Setting.choose("euler", nfe) for nfe in (1, 2)], 4, reference_nfe=100)
+    assert 100 < len(calls) < 200
+
+
+def test_a_sweep_captures_no_graph_while_its_clock_runs(model, monkeypatch):
+    events = []
+    recorder = SimpleNamespace(warm_up=lambda work: work(), crowded=bool)
+    recorder.capture = lambda work: events.append("capture") or work
+    monkeypatch.setattr("fmengine.ode.graphs.recorder_for", lambda device: recorder)
+    clock = SimpleNamespace(perf_counter=lambda: events.append("clock") or len(events))
+    monkeypatch.setattr("fmengine.evaluation.sweep.time", clock)
+    fmengine.sweep(model, n=3, batch_size=2, solver="euler", nfe=2, reference_nfe=2)
+    assert "capture" in events and events[events.index("clock") :] == ["clock"] * 4
+
+
+@pytest.mark.parametrize("slowest", [1.5, 4, 30, 1e4])
+@pytest.mark.parametrize("runs", ["a", "ab"])
+def test_every_axis_of_a_sweep_can_be_read(monkeypatch, runs, slowest):
+    figures = []
+    monkeypatch.setattr("fmengine.evaluation.plots.save", lambda figure, _: figures.append(figure))
+    speeds = [("euler", 4, 800), ("euler", 8, 700), ("midpoint", 8, 800 / slowest)]
+    points = [{"solver": name, "nfe": nfe, "mse": 1 / nfe, "images_per_second": speed} for name, nfe, speed in speeds]
+    plot_sweeps({run: {"points": points} for run in runs}, None)
+    for axes in figures[0].axes:
+        low, high = axes.get_xlim()
+        assert 2 <= sum(low <= tick <= high for tick in axes.get_xticks()) <= (8 if runs == "a" else 5)
+
+
+def test_many_samples_of_one_condition_are_named_in_linear_time(as_trained, monkeypatch, tmp_path):
+    field = as_trained(lambda x, t, cond: x, 'data.condition={"shape":[1,8,8]}')
+    monkeypatch.setattr("fmengine.evaluation.runtime.load", lambda *_, **__: field)
+    (given := tmp_path / "given").mkdir()
+    for name in ("a.png", "a-2.png"):
+        Image.new("L", (8, 8)).save(given / name)
+    looks, exists = [], Path.exists
+    monkeypatch.setattr(Path, "exists", lambda path: looks.append(path) or exists(path))
+    fmengine.sample("run", tmp_path / "out", n=60, nfe=1, condition=given)
+    assert len(list((tmp_path / "out").iterdir())) == 60 and len(looks) < 150
 
 
 @pytest.mark.parametrize(
