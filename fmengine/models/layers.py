@@ -20,6 +20,7 @@ from fmkernels.norm.reference import join
 
 # Tensor cores read channels 16 bytes at a time. Given 3 of them, cuDNN would copy the tensor to pad it.
 CHANNEL_MULTIPLE = 8
+_SMALL = 2**15  # elements, below which a convolution costs more to set up than it saves
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Projection(Convolution):
 
     def forward(self, x: Tensor) -> Sum:
         now, later = self.biases(x)
+        if now is not None and x.numel() > _SMALL:  # on a CPU, whose convolutions are up to twice as fast
+            return Sum(F.conv2d(x, self.weight[:, :, None, None], now), later)
         return Sum(F.linear(x.permute(0, 2, 3, 1), self.weight, now).permute(0, 3, 1, 2), later)
 
 
