@@ -112,12 +112,13 @@ class EqualError:
         return [partial(list, [self._search])]
 
     def measure(self) -> list[Row]:
-        return equal_error.timed(*self._search(), repeats=1 if self.rehearse else 5)
+        """On a GPU the compiled baseline is timed on the presets, which are large enough to fill it."""
+        return equal_error.timed(*self._search(), 1 if self.rehearse else 9, compiled=not (ON_GPU or self.rehearse))
 
     def _search(self) -> tuple[Path, Path, list[list[equal_error.Found]], int]:
         run = self.run or equal_error.train_small_model(self.scratch, steps=2 if self.rehearse else 800)
         student = self.student or equal_error.distil(run, self.scratch, steps=2 if self.rehearse else 800)
-        found, samples = self.scratch / "equal_error.json", 2 if self.rehearse else 16
+        found, samples = self.scratch / "equal_error.json", 2 if self.rehearse else 64
         if not found.exists():
             found.write_text(json.dumps(equal_error.search(run, student, samples)))
         return (

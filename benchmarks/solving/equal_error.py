@@ -88,17 +88,18 @@ def search(run: Path, student: Path, samples: int) -> list[tuple[Found, Found]]:
     return pairs
 
 
-def timed(run: Path, student: Path, pairs: Sequence[Sequence[Found]], samples: int, repeats: int) -> list[Row]:
+def timed(
+    run: Path, student: Path, pairs: Sequence[Sequence[Found]], samples: int, repeats: int, compiled: bool
+) -> list[Row]:
     """flow_matching runs on torchcfm's U-Net, and also on ours, which leaves only the evaluations that are saved."""
     field, jumper = fmengine.load(run, DEVICE), fmengine.load(student, DEVICE)
-    torchcfm = networks.build("eager", Setting(field.config, "sample", "fp32"))  # only timed: its weights are random
+    setting = Setting(field.config, "sample", "fp32")  # torchcfm's are only timed: their weights are random
+    unets = {"eager": networks.build("eager", setting), "our_unet": field}
+    unets |= {"compiled": networks.build("compiled whole", setting)} if compiled else {}
     x0, rows = _noise(field, samples), [pairs[0][0].row("ours"), pairs[0][1].row("torchdiffeq")]
     for ours, theirs in pairs:
-        contenders = {
-            "ours": (ours.nfe, _ours(jumper if ours.solver == "student" else field, *ours[:2])),
-            "theirs": (theirs.nfe, _theirs(torchcfm, *theirs[:2])),
-            "theirs_on_our_unet": (theirs.nfe, _theirs(field, *theirs[:2])),
-        }
+        contenders = {"ours": (ours.nfe, _ours(jumper if ours.solver == "student" else field, *ours[:2]))}
+        contenders |= {name: (theirs.nfe, _theirs(unet, *theirs[:2])) for name, unet in unets.items()}
         rates = dict.fromkeys(contenders, 0.0)
         for _, (name, (nfe, solve)) in itertools.product(range(repeats), contenders.items()):
             with full_float32(), torch.no_grad():
@@ -107,8 +108,9 @@ def timed(run: Path, student: Path, pairs: Sequence[Sequence[Found]], samples: i
                 rates[name] = max(rates[name], samples * calls / nfe / (_clock() - began))
         row: Row = {"ours": ours.solver, "nfe": ours.nfe, "rms": ours.error}
         row |= {"flow_matching": theirs.solver, "their_nfe": theirs.nfe, "their_rms": theirs.error}
-        row |= {"img_s": rates["ours"], "their_img_s": rates["theirs"], "speedup": rates["ours"] / rates["theirs"]}
-        rows.append(row | {"speedup_on_our_unet": rates["ours"] / rates["theirs_on_our_unet"]})
+        best = max(rates["eager"], rates.get("compiled", 0))
+        row |= {"img_s": rates["ours"], "their_img_s": best, "speedup": rates["ours"] / best}
+        rows.append(row | {f"over_{name}": rates["ours"] / rates[name] for name in unets})
     return rows
 
 
