@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fmengine.store.exports import export
     from fmengine.store.imports import import_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FmengineError",
     "distill",
