@@ -329,6 +329,8 @@ class DistillConfig(Section):
     """A worse model to guide the teacher by, in place of its condition."""
     teacher_steps: Annotated[int, Field(ge=1, le=1000)] = 16
     """Steps of `multistep` in each of the teacher's trajectories."""
+    contrast: Annotated[float, Field(ge=0)] = 3.0
+    """The weight of local contrast in an image's loss. 0 gives a slightly smaller error, and softer edges."""
     reuse: Annotated[int, Field(ge=1, le=1000)] = 8
     """Updates that each trajectory serves."""
     pool: Annotated[int, Field(ge=1, le=100_000)] = 50

@@ -5,6 +5,7 @@ by a time of its own, inside it. So any network is a flow map as it stands, with
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fmengine.errors import FmengineError
@@ -15,6 +16,7 @@ from fmengine.flow.paths import Path
 # The share of a jump at which its time lies. Nearer its start the network begins more like its teacher, and further on
 # the jumps are easier to tell apart. Stored students depend on it.
 _NAMED_AT = 0.25
+_FLAT = 0.01  # a contrast below this counts as none, which keeps the root's slope finite
 
 
 class Jumps:
@@ -61,10 +63,18 @@ class Jumps:
         scale, on_x, on_velocity = row[1:4].view(3, -1, *[1] * (x.ndim - 1))
         return torch.addcmul(on_x * x, on_velocity, self._objective.velocity(network, scale * x, row[0], cond))
 
-    def loss(self, network: Predictor, start: Tensor, end: Tensor, jump: Tensor, cond: Tensor | None) -> Tensor:
-        """The mean squared error of each sample's average velocity."""
-        miss = self.land(network, start, jump, cond) - end
-        return miss.square().flatten(1).mean(1) / self._table[4, jump].square()
+    def loss(
+        self, network: Predictor, start: Tensor, end: Tensor, jump: Tensor, cond: Tensor | None, contrast: float = 0.0
+    ) -> Tensor:
+        """The mean squared error of each sample's average velocity, and `contrast` times that of its local contrast.
+
+        Where a student cannot place an edge, the least squared error comes from leaving it out.
+        """
+        landed = self.land(network, start, jump, cond)
+        error = (landed - end).square().flatten(1).mean(1)
+        if contrast and end.ndim == 4 and min(end.shape[2:]) > 1:
+            error = error + contrast * (_contrast(landed) - _contrast(end)).square().flatten(1).mean(1)
+        return error / self._table[4, jump].square()
 
 
 class JumpField(DerivedField):
@@ -79,6 +89,13 @@ class JumpField(DerivedField):
         steps = len(self._route)
         jump = self._route[(t * steps).round().long()]
         return (self._jumps.land(self.field.get_submodule("network"), x, jump, *cond) - x) * steps
+
+
+def _contrast(images: Tensor) -> Tensor:
+    """The RMS of the gradient, over the channels and 3×3 pixels."""
+    corner = images[..., :-1, :-1]
+    energy = ((images[..., 1:, :-1] - corner).square() + (images[..., :-1, 1:] - corner).square()).mean(1, keepdim=True)
+    return (F.avg_pool2d(energy, 3, stride=1, padding=1, count_include_pad=False) + _FLAT**2).sqrt()
 
 
 def _times_at(path: Path, shares: Tensor) -> Tensor:

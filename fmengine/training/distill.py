@@ -1,6 +1,7 @@
 """Distillation: a student learns to jump along its teacher's solved trajectories. The trainer is the usual one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +64,13 @@ def student_config(run: str | Path, out: str | Path, overrides: Sequence[str] = 
 def _recipe(teacher: StoredModel) -> dict[str, Any]:
     source, on_gpu = teacher.config, torch.cuda.is_available()
     parameters = sum(weight.numel() for weight in teacher.weights.values())
-    steps = min(max(source.train.steps // 10, 2000), 20_000) if on_gpu else 800
+    steps = min(max(source.train.steps // 10, 2000), 20_000) if on_gpu else 2000
     batch_size = 256 if not source.sample_shape[1:] or (on_gpu and source.train.batch_size >= 256) else 32
     train: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "warmup_steps": steps // 50, "decay_share": 0.8}
     # The -fast presets' rates also fall about as the root of the network's size.
     train |= {"optimizer": "muon", "adam_beta2": 0.95, "learning_rate": round(min(0.005, 5 / parameters**0.5), 6)}
-    train |= {"label_dropout": 0.0, "checkpoint_every": steps // 2, "log_every": 20}
-    evaluation = {"every": steps // 2, "held_out_images": 2 * batch_size, "sample_nfe": 1}
+    train |= {"label_dropout": 0.0, "checkpoint_every": (every := min(steps // 2, 2500)), "log_every": 20}
+    evaluation = {"every": every, "held_out_images": 2 * batch_size, "sample_nfe": 1}
     evaluation |= {"grid_images": min(source.eval.grid_images, 64 if source.sample_shape[1:] else 4096)}
     kernels = "reference" if source.kernels == "reference" else "auto"
     return {"kernels": kernels, "compile": source.compile and None, "train": train, "eval": evaluation}
@@ -117,11 +118,12 @@ def settle_student(
     start.check_fits(network_of(config, own).skeleton())
 
     lessons = Lessons(config, field, guide, conditions)
+    loss = partial(lessons.jumps.loss, contrast=config.distill.contrast)
     text = f"Distilling {teacher.folder} into a student of 1 to {config.distill.most_nfe} evaluations"
     text += f", with guidance {config.distill.guidance:g} folded in" * (config.distill.guidance != 1)
     text += f", on the conditions of {len(conditions):,} samples" if conditions else ". It needs no data"
     text += f" in {config.data.condition_path}." if config.data.condition else "."
-    return Settled(config, numbers, numbers, text, None if checkpoint else start.weights, lessons, lessons.jumps.loss)
+    return Settled(config, numbers, numbers, text, None if checkpoint else start.weights, lessons, loss)
 
 
 def _refuse_unsuitable(config: Config, teacher: StoredModel, own: nn.Module | None) -> None:
@@ -201,9 +203,10 @@ class Lessons(Draws):
         self._pool: dict[tuple[int, int], tuple[int, Tensor, Tensor | None]] = {}
         self._to_knots: Tensor | None = None
         levels = settings.most_nfe.bit_length()
-        # Each level is trained as often. Given less, the short jumps would do worse together than the whole one.
-        shares = [1 / levels / 2**level for level in range(levels) for _ in range(2**level)]
-        self._bounds = torch.tensor(shares, device=device).cumsum(0)[:-1]
+        # The whole jump is the hardest, and gets twice a level's share. Given less still, the short jumps would do
+        # worse together than it does.
+        shares = [2.0, *(1 / 2**level for level in range(1, levels) for _ in range(2**level))]
+        self._bounds = torch.tensor(shares, device=device).cumsum(0)[:-1] / sum(shares)
 
     def training(self, batches: Iterable[StoredBatch]) -> Iterator[Draw]:
         reuse = self._config.distill.reuse

@@ -65,6 +65,19 @@ def test_a_jump_lands_on_the_path_that_the_network_points_along(flow):
     assert jumps.knots[[0, -1]].tolist() == list(path.time_range)
 
 
+def test_contrast_prefers_a_texture_in_the_wrong_place_to_none():
+    """On a checkerboard of ±a, every pixel's gradient has the length √8·a."""
+    jumps, whole = Jumps(build_objective(FlowConfig(sigma_min=0)), 1), torch.zeros(1, dtype=torch.int64)
+    board = (-1.0) ** (torch.arange(4)[:, None] + torch.arange(6)).expand(1, 2, 4, 6)
+
+    def loss(landed, end=board, contrast=3):
+        return jumps.loss(lambda x, t: landed, torch.zeros_like(end), end, whole, None, contrast).item()
+
+    assert (loss(-board, contrast=0), loss(0 * board, contrast=0)) == pytest.approx((4, 1))
+    assert (loss(-board), loss(0 * board)) == pytest.approx((4, 1 + 3 * 8), rel=0.01)
+    assert loss(0 * board[:, :, :1], board[:, :, :1]) == pytest.approx(1)
+
+
 def test_every_route_joins_noise_to_data():
     jumps = Jumps(build_objective(FlowConfig()), 8)
     for nfe in range(1, 9):
