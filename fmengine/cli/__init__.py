@@ -1,5 +1,6 @@
 """The commands. Each parses, calls the library and prints; each imports what it needs only when it runs."""
 
+import ctypes
 import io
 import logging
 import sys
@@ -11,6 +12,8 @@ import typer
 import fmengine
 from fmengine.cli import demo, distill, export, imports, likelihood, plan, prepare, sample, score, sweep, train
 from fmengine.errors import FmengineError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 app = typer.Typer(
     help="Train, sample and score Flow Matching image models.",
@@ -58,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be UTF-8
     logging.basicConfig(format="%(message)s")
+    _keep_freed_memory()
     try:
         app(words, prog_name="fmengine")
     except FmengineError as error:
@@ -72,6 +76,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             _fail("The machine ran out of memory. Ask for smaller images, a smaller network or a smaller batch.")
         raise
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns a CPU's activations after every evaluation, and faulting them in again takes a fifth of it."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def _fail(message: str, code: int = 1) -> NoReturn:
