@@ -121,10 +121,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="lossless CIFAR-10, for the likelihood")
     parser.add_argument("--images", type=int, default=2, help="how many of them to use")
-    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=16)
     parser.add_argument("--nfe", type=int, default=10)
     parser.add_argument("--solvers", nargs="*", default=["multistep", "fitted"], help="ours")
-    parser.add_argument("--fit-n", type=int, default=8)
+    parser.add_argument("--fit-n", type=int, default=32)
     parser.add_argument("--out", type=Path, default=Path("runs/study/imported_ddpm"), help="where results stay")
     arguments = parser.parse_args()
     out, nfe, seeds, count = arguments.out, arguments.nfe, arguments.seeds, arguments.images
