@@ -32,6 +32,7 @@ from fmengine.evaluation.students import find_teacher, student_settings, teacher
 from fmengine.files import refuse_existing, replacing
 from fmengine.flow import DerivedField
 from fmengine.ode import ADAPTIVE_SOLVERS, Integrator
+from fmengine.ode.field import evaluations_per_call
 from fmengine.ranks import joined
 from fmengine.store import read_model
 from fmengine.store.guides import open_guide
@@ -255,9 +256,12 @@ def measure(
 
 def _measure_one(sampler: Sampler, setting: Setting, count: int, reference: "Reference") -> Point:
     integrator = sampler.integrator(setting, count)
-    for size in {min(count, sampler.batch_size), count % sampler.batch_size} - {0}:  # each has a graph of its own
+    one_step = Setting.for_model(sampler.config, nfe=evaluations_per_call(sampler.velocity))
+    # Before the clock starts. Each size of batch has its own kernels to compile or choose, and its own graph.
+    for size in {min(count, sampler.batch_size), count % sampler.batch_size} - {0}:
         first = sampler.start(range(size))
-        integrator.warm_up(first.x0, first.cond)  # before the clock starts
+        sampler.integrator(one_step, size)(first.x0, first.cond)
+        integrator.warm_up(first.x0, first.cond)
 
     def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor, float]:
         start = sampler.start(chunk)

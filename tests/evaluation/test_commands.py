@@ -283,6 +283,18 @@ def test_a_sweep_captures_no_graph_while_its_clock_runs(model, monkeypatch):
     assert "capture" in events and events[events.index("clock") :] == ["clock"] * 4
 
 
+def test_a_sweep_does_not_time_the_first_call_at_a_batch_size(as_trained, monkeypatch):
+    """With its references cached, a call that compiles would otherwise be the first solver's."""
+    events = []
+    sampler = Sampler(as_trained(lambda x, t: events.append(len(x)) or -x, preset="checkerboard"), Request(), 3)
+    clock = SimpleNamespace(perf_counter=lambda: events.append("clock") or len(events))
+    monkeypatch.setattr("fmengine.evaluation.sweep.time", clock)
+    for _ in range(2):
+        events.clear()
+        measure(sampler, [Setting.choose("euler", 1)], 5, reference_nfe=2)
+    assert {2, 3} <= {*events[: events.index("clock")]}
+
+
 @pytest.mark.parametrize("slowest", [1.5, 4, 30, 1e4])
 @pytest.mark.parametrize("runs", ["a", "ab"])
 def test_every_axis_of_a_sweep_can_be_read(monkeypatch, runs, slowest):
