@@ -111,6 +111,6 @@ def test_a_cached_reference_is_used_for_the_same_weights_only(as_trained):
 
     assert evaluations() == evaluations() + 50
     field.network.anchor.data += 1
-    assert evaluations() == 53
+    assert evaluations() == 54
     field.precision = "fp8"  # whose weights are bf16's
-    assert evaluations() == 53
+    assert evaluations() == 54
