@@ -190,6 +190,7 @@ def test_what_does_not_fit_is_refused(root, model, tmp_path):
             attempt()
 
 
+@pytest.mark.slow
 def test_an_interrupted_job_is_finished_by_two_ranks(root, tmp_path, monkeypatch):
     photos = shutil.copytree(root / "photos", tmp_path / "photos")
     (photos / "dog" / "3b.png").write_bytes(b"not a picture")

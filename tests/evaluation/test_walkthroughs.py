@@ -50,6 +50,7 @@ def test_the_demos_model_draws_the_digit_asked_for(command, tmp_path):
     assert classifier.score(one_step.x.reshape(500, -1), one_step.labels) >= 0.9
 
 
+@pytest.mark.slow
 def test_the_own_network_example_learns_the_board(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(EXAMPLE))

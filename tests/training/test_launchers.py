@@ -41,6 +41,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_two_deepspeed_nodes_train_as_one_job(tmp_path):
     (tmp_path / "hosts").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
     launcher = [*DEEPSPEED, f"--master_port={jobs.free_port()}", f"--hostfile={tmp_path / 'hosts'}", "--no_ssh"]
@@ -60,7 +61,7 @@ def test_two_deepspeed_nodes_train_as_one_job(tmp_path):
     ("launcher", "number"),
     [
         ([*DEEPSPEED, "--num_accelerators=2"], signal.SIGTERM),
-        ([*TORCHRUN, "--nproc_per_node=2"], signal.SIGKILL),
+        pytest.param([*TORCHRUN, "--nproc_per_node=2"], signal.SIGKILL, marks=pytest.mark.slow),
     ],
     ids=["deepspeed", "torchrun"],
 )

@@ -62,7 +62,8 @@ def train_and_log_memory(config):
     train(config, measure)
 
 
-@pytest.mark.parametrize("network", [MLP, pytest.param(UNET, marks=pytest.mark.slow)], ids=["mlp", "unet"])
+@pytest.mark.slow
+@pytest.mark.parametrize("network", [MLP, UNET], ids=["mlp", "unet"])
 def test_memory_is_flat_over_5000_steps(tmp_path, network):
     overrides = "train.steps=5000", "train.log_every=50", "train.checkpoint_every=300", "eval.every=1000"
     jobs.run(1, train_and_log_memory, small(tmp_path / "run", *overrides, "eval.held_out_images=8", network=network))
