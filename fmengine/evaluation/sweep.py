@@ -246,7 +246,11 @@ def measure(
         shown = exact["x"][:_SAMPLES_SHOWN] if shown is None else shown
     require_some_solved(straightness.count)
     assert shown is not None
-    points = [_measure_one(sampler, setting, count, reference) for setting in chosen]
+    firsts = _first_batches(sampler, count)
+    one_step = sampler.integrator(Setting.for_model(sampler.config, nfe=evaluations_per_call(sampler.velocity)), count)
+    for first in firsts:
+        one_step(first.x0, first.cond)  # the network's first call is slow, and is no solver's cost
+    points = [_measure_one(sampler, setting, count, reference, firsts) for setting in chosen]
     for point in points if scoring else ():
         if scoring and point.mse is not None:
             metric = scoring.features.metric
@@ -254,14 +258,15 @@ def measure(
     return Sweep(points, straightness.value, shown)
 
 
-def _measure_one(sampler: Sampler, setting: Setting, count: int, reference: "Reference") -> Point:
+def _first_batches(sampler: Sampler, count: int) -> list[Start]:
+    """One of each size that `count` samples come in. Each has its own kernels to compile or choose, and own graph."""
+    return [sampler.start(range(size)) for size in {min(count, sampler.batch_size), count % sampler.batch_size} - {0}]
+
+
+def _measure_one(sampler: Sampler, setting: Setting, count: int, reference: "Reference", firsts: list[Start]) -> Point:
     integrator = sampler.integrator(setting, count)
-    one_step = Setting.for_model(sampler.config, nfe=evaluations_per_call(sampler.velocity))
-    # Before the clock starts. Each size of batch has its own kernels to compile or choose, and its own graph.
-    for size in {min(count, sampler.batch_size), count % sampler.batch_size} - {0}:
-        first = sampler.start(range(size))
-        sampler.integrator(one_step, size)(first.x0, first.cond)
-        integrator.warm_up(first.x0, first.cond)
+    for first in firsts:
+        integrator.warm_up(first.x0, first.cond)  # before the clock starts
 
     def work(chunk: range, report: Report) -> tuple[Tensor, Tensor, Tensor, float]:
         start = sampler.start(chunk)
